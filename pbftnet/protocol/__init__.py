@@ -1,0 +1,1 @@
+"""Contract-PBFT with no I/O, clock or randomness of its own."""
