@@ -1,6 +1,24 @@
 """Byzantine-fault-tolerant replication for asyncio."""
 
+from pbftnet.config import Config, load_config, update_config, write_config
 from pbftnet.errors import ConfigError, PbftnetError
+from pbftnet.keys import Key, verify
+from pbftnet.loading import load_object
 from pbftnet.protocol.committee import Committee, Member, quorum_size
+from pbftnet.toml_files import read_toml
 
-__all__ = ["Committee", "ConfigError", "Member", "PbftnetError", "quorum_size"]
+__all__ = [
+    "Committee",
+    "Config",
+    "ConfigError",
+    "Key",
+    "Member",
+    "PbftnetError",
+    "load_config",
+    "load_object",
+    "quorum_size",
+    "read_toml",
+    "update_config",
+    "verify",
+    "write_config",
+]

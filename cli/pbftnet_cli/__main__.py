@@ -1,0 +1,3 @@
+from pbftnet_cli.main import main
+
+main()
