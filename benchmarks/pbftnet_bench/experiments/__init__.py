@@ -1,0 +1,1 @@
+"""Scoring rules against attacks, through the product's own code and without the network."""

@@ -1,0 +1,105 @@
+"""Rules to compare with. The last three are given the truth about the attackers, and no budget."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import pbftnet
+from pbftnet_bench.experiments.roster import ROSTER, seed_for
+from pbftnet_learner.exact import Floats
+from pbftnet_learner.rules import RULES, Judgement, Rule, Uploads
+from pbftnet_learner.selection import Offer
+from pbftnet_learner.update_file import Update
+
+BASELINES = ("random", "greedy", "multi-krum", "nnm-trimmed-mean", "oracle")
+_ATTACKER_COUNT = sum(1 for user in ROSTER if user.attacker_type)
+
+
+class Blind(Rule):
+    """Never looks at an update. Buys the cheapest first, or given a seed, in a random order."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed = seed
+
+    def judge(self, uploads: Uploads, state: bytes) -> Judgement:
+        return Judgement(np.ones(len(uploads.trainers)))
+
+    def select(self, offers: Sequence[Offer], budget: int, round: int) -> list[str]:
+        def place(offer: Offer) -> float:
+            if self._seed is None:
+                return offer.bid
+            return np.random.default_rng(seed_for(self._seed, round, offer.trainer)).random()
+
+        winners = []
+        for offer in sorted(offers, key=place):
+            if offer.bid <= budget:
+                budget -= offer.bid
+                winners.append(offer.trainer)
+        return winners
+
+
+class _Unbudgeted(Rule):
+    def select(self, offers: Sequence[Offer], budget: int, round: int) -> list[str]:
+        return [offer.trainer for offer in offers]
+
+    @staticmethod
+    def _exclude(uploads: Uploads, names: Sequence[str], reason: str) -> Judgement:
+        scores = np.array([-1.0 if name in names else 1.0 for name in uploads.trainers])
+        return Judgement(scores, dict.fromkeys(names, reason))
+
+
+class MultiKrum(_Unbudgeted):
+    """Blanchard et al.: keep the n − f updates that are closest to their n − f − 2 neighbours."""
+
+    def judge(self, uploads: Uploads, state: bytes) -> Judgement:
+        kept = max(1, len(uploads.trainers) - _ATTACKER_COUNT)
+        squares = np.sort(uploads.geometry.parameters.distances**2, axis=1)
+        ranking = np.argsort(squares[:, 1 : kept - 1].sum(axis=1), kind="stable")
+        farthest = [uploads.trainers[index] for index in ranking[kept:]]
+        return self._exclude(uploads, farthest, "it is among the farthest from its neighbours")
+
+
+class NnmTrimmedMean(_Unbudgeted):
+    """Allouah et al.: average each update with its n − f nearest, then take a trimmed mean."""
+
+    _mixing: Floats
+
+    def judge(self, uploads: Uploads, state: bytes) -> Judgement:
+        count = len(uploads.trainers)
+        kept = max(1, count - _ATTACKER_COUNT)
+        ranks = uploads.geometry.parameters.distances.argsort(axis=1).argsort(axis=1)
+        self._mixing = (ranks < kept) / kept
+        return Judgement(np.ones(count))
+
+    def combine(self, name: str, updates: Sequence[Update], weights: Floats) -> Floats:
+        mixed = self._mixing @ np.stack([update.change(name).reshape(-1) for update in updates])
+        trim = min(_ATTACKER_COUNT, (len(updates) - 1) // 2)
+        return np.asarray(np.sort(mixed, axis=0)[trim : len(updates) - trim].mean(axis=0))
+
+
+class Oracle(_Unbudgeted):
+    """The mean of all honest users' updates."""
+
+    def __init__(self, attackers: Sequence[str]) -> None:
+        self._attackers = attackers
+
+    def judge(self, uploads: Uploads, state: bytes) -> Judgement:
+        present = [name for name in self._attackers if name in uploads.trainers]
+        return self._exclude(uploads, present, "it is a known attacker's")
+
+
+def load_rule(name: str, seed: int, attackers: Sequence[str]) -> Rule:
+    """The product's rule, the baseline or the user's `module:Class` of this name."""
+    baselines = [Blind(seed), Blind(), MultiKrum(), NnmTrimmedMean(), Oracle(attackers)]
+    rules = {name: rule() for name, rule in RULES.items()}
+    rules.update(zip(BASELINES, baselines, strict=True))
+    if name in rules:
+        return rules[name]
+    if ":" not in name:
+        raise pbftnet.ConfigError(
+            f"there is no rule {name!r}; use {', '.join(rules)} or module:Class"
+        )
+    found = pbftnet.load_object(name)
+    if not (isinstance(found, type) and issubclass(found, Rule)):
+        raise pbftnet.ConfigError(f"{name} must be a subclass of pbftnet_learner.rules.Rule")
+    return found()

@@ -1,0 +1,42 @@
+"""Arithmetic that gives the same bits on every CPU, thread count and library version.
+
+Safe: elementwise + − × ÷ √, comparisons, sorting and medians, and matrix products of integers whose
+sums stay under 2^53. Not safe: `sum`, `mean`, `dot` or `@` of other floats, and exp, log or pow.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+_INT16_MAX = 32767
+
+
+def quantize(values: NDArray[Any]) -> tuple[NDArray[np.int16], float]:
+    """Integers and a float32 scale whose product is `values`, to within half a step."""
+    values = np.asarray(values, np.float32)
+    scale = np.abs(values).max(initial=np.float32(0)) / np.float32(_INT16_MAX)
+    if scale < np.finfo(np.float32).tiny:
+        return np.zeros(values.shape, np.int16), 0.0
+    return np.asarray(np.rint(values / scale), np.int16), float(scale)
+
+
+def total(values: Floats) -> Any:
+    """The sum over the first axis, strictly from first to last."""
+    if len(values) == 0:
+        return np.zeros(values.shape[1:])
+    return np.add.accumulate(values)[-1]
+
+
+def ratio(numerator: Any, denominator: Any) -> Floats:
+    """The quotient, or 0 where the denominator is not positive."""
+    positive = np.greater(denominator, 0)
+    return np.where(positive, numerator / np.where(positive, denominator, 1.0), 0.0)
+
+
+def root(squares: Any) -> Floats:
+    """The square root of what only rounding can have made negative."""
+    return np.asarray(np.sqrt(np.maximum(squares, 0.0)))

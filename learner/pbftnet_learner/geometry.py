@@ -1,0 +1,125 @@
+"""One exact pass over a round's updates, from which every length and angle follows."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pbftnet_learner.exact import Floats, quantize, ratio, root, total
+from pbftnet_learner.model_file import Model
+from pbftnet_learner.update_file import Update
+
+# A prime, so that folding a matrix into a sketch never lines up with its rows.
+SKETCH_SIZE = 2039
+# A block fits the CPU's cache, and its sums of int16 products stay far below 2^53.
+_BLOCK_COLUMNS = 2 * SKETCH_SIZE
+
+
+@dataclass(frozen=True, eq=False)
+class Gram:
+    """The inner products of some vectors."""
+
+    products: Floats
+
+    def __len__(self) -> int:
+        return len(self.products)
+
+    @cached_property
+    def norms(self) -> Floats:
+        return root(self.products.diagonal())
+
+    @cached_property
+    def distances(self) -> Floats:
+        squares = self.products.diagonal()
+        return root(squares[:, None] + squares[None, :] - 2 * self.products)
+
+    @cached_property
+    def cosines(self) -> Floats:
+        return ratio(self.products, self.norms[:, None] * self.norms[None, :])
+
+    def products_with(self, weights: Floats) -> Floats:
+        """Each vector's inner product with the weighted sum of them all."""
+        return np.asarray(total(self.products * weights[:, None]))
+
+    def distances_to(self, weights: Floats) -> Floats:
+        """Each vector's distance from the weighted sum of them all."""
+        products = self.products_with(weights)
+        return root(self.products.diagonal() - 2 * products + total(products * weights))
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    parameters: Gram
+    buffers: Gram
+    along_model: Floats
+    """Each update's inner product with the base model's parameters."""
+    model_norm: float
+    sketches: Floats
+    """Each update folded into SKETCH_SIZE numbers. That keeps cosines to within about 0.02, so
+    a rule can compare across rounds with a state that does not grow with the model."""
+    model_sketch: Floats
+
+
+def measure(base: Model, updates: Sequence[Update]) -> Geometry:
+    products, sketches = _measure(base, updates, base.parameters)
+    buffer_products, _ = _measure(base, updates, base.buffers)
+    return Geometry(
+        parameters=Gram(products[:-1, :-1]),
+        buffers=Gram(buffer_products[:-1, :-1]),
+        along_model=products[-1, :-1],
+        model_norm=float(root(products[-1, -1])),
+        sketches=sketches[:-1],
+        model_sketch=sketches[-1],
+    )
+
+
+def blocks(tensors: Sequence[NDArray[np.int16]]) -> Iterator[Floats]:
+    """Equal-sized tensors as the rows of a matrix, a few columns at a time, padded with zeros.
+
+    Each block overwrites the one before.
+    """
+    rows = [tensor.reshape(-1) for tensor in tensors]
+    size = len(rows[0])
+    block = np.empty((len(rows), SKETCH_SIZE if size <= SKETCH_SIZE else _BLOCK_COLUMNS))
+    width = block.shape[1]
+    targets = list(block)
+    for start in range(0, size, width):
+        if size - start < width:
+            block.fill(0)
+            targets = list(block[:, : size - start])
+        columns = slice(start, start + width)
+        for target, row in zip(targets, rows, strict=True):
+            target[...] = row[columns]
+        yield block
+
+
+def _measure(base: Model, updates: Sequence[Update], names: Sequence[str]) -> tuple[Floats, Floats]:
+    """The products and sketches of the updates, with the base model as a last row."""
+    count = len(updates) + 1
+    products, sketches = np.zeros((count, count)), np.zeros((count, SKETCH_SIZE))
+    offset = 0
+    for name in names:
+        model_values, model_scale = quantize(base.tensors[name])
+        tensors = [*(update.values[name] for update in updates), model_values]
+        scales = np.array([*(update.scales[name] for update in updates), model_scale])
+        signs = _signs(name, model_values.size)
+        exact_products = np.zeros((count, count), np.int64)
+        folded = np.zeros_like(sketches)
+        for index, block in enumerate(blocks(tensors)):
+            exact_products += (block @ block.T).astype(np.int64)
+            folds = block.reshape(count, -1, SKETCH_SIZE)
+            folded += signs[index, : folds.shape[1]] @ folds
+        products += exact_products * (scales[:, None] * scales[None, :])
+        sketches += np.roll(folded, offset, axis=1) * scales[:, None]
+        offset += model_values.size
+    return products, sketches
+
+
+def _signs(name: str, size: int) -> Floats:
+    """A pseudo-random ±1 for each fold of each block."""
+    shape = (size // _BLOCK_COLUMNS + 1, _BLOCK_COLUMNS // SKETCH_SIZE)
+    noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(shape[0] * shape[1]), np.uint8)
+    return np.where(noise & 1, 1.0, -1.0).reshape(shape)
