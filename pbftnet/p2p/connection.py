@@ -1,0 +1,214 @@
+"""One TCP connection, upgraded to Noise and then to yamux."""
+
+import asyncio
+import logging
+import socket
+from collections import Counter
+from typing import TYPE_CHECKING, Protocol, cast
+
+from pbftnet.addresses import Address
+from pbftnet.errors import ProtocolError
+from pbftnet.p2p import multistream, noise, yamux
+from pbftnet.p2p.framing import Steps
+
+if TYPE_CHECKING:
+    from pbftnet.p2p.identity import Identity
+
+HANDSHAKE_TIMEOUT_S = 10.0
+DEAD_PEER_TIMEOUT_S = 6
+GRACE_S = 1.0
+MAX_UNSENT_BYTES = 1 << 20
+
+# Each platform has some of these: TCP_KEEPALIVE is macOS's name for TCP_KEEPIDLE.
+TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 2,
+    "TCP_KEEPALIVE": 2,
+    "TCP_KEEPINTVL": 1,
+    "TCP_KEEPCNT": DEAD_PEER_TIMEOUT_S - 2,
+    "TCP_USER_TIMEOUT": DEAD_PEER_TIMEOUT_S * 1000,
+}
+
+log = logging.getLogger(__name__)
+
+
+class Owner(Protocol):
+    """The listener or dialer that a connection reports to."""
+
+    def connected(self, connection: "Connection") -> None: ...
+    def admit(self, connection: "Connection", peer: bytes) -> bool: ...
+    def upgraded(self, connection: "Connection") -> None: ...
+    def channel_opened(self, connection: "Connection", channel: yamux.Channel) -> None: ...
+    def lost(self, connection: "Connection") -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    address: Address
+    """Of the other end."""
+    _transport: asyncio.Transport
+    _records: noise.Records
+    _deadline: asyncio.TimerHandle
+
+    def __init__(
+        self, owner: Owner, identity: "Identity", counters: Counter[str], *, initiator: bool
+    ) -> None:
+        self.peer = b""
+        self.failure = ""
+        """Why this side gave up on the connection, if it did."""
+        self.session = yamux.Session(self, initiator=initiator)
+        self.writable = True
+        self.closed = asyncio.Event()
+        self.sole_channel: yamux.Channel | None = None
+        """The connection ends when this channel does."""
+        self._owner = owner
+        self._counters = counters
+        self._initiator = initiator
+        self._inbox = bytearray()
+        self._upgrade: Steps[None] | None = self._upgrade_steps(identity)
+        self._closing = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._deadline = asyncio.get_running_loop().call_later(
+            HANDSHAKE_TIMEOUT_S, self.fail, "handshake_timeouts", "the handshake timed out"
+        )
+        try:
+            self._configure_socket()
+        except OSError:  # The peer has gone already.
+            self.abort()
+            return
+        self._owner.connected(self)
+        self.data_received(b"")
+
+    def _configure_socket(self) -> None:
+        # With any higher mark, uvloop holds small writes until the end of the loop's turn.
+        self._transport.set_write_buffer_limits(high=0)
+        sock = self._transport.get_extra_info("socket")
+        host, port, *_ = sock.getpeername()
+        self.address = Address("ip6" if ":" in host else "ip4", host.partition("%")[0], port)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in TCP_OPTIONS.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if self._upgrade is None:
+                for plaintext in self._records.open(data):
+                    self.session.receive(plaintext)
+            elif not self._transport.is_closing():
+                self._inbox += data
+                next(self._upgrade, None)
+        except ProtocolError as error:
+            self.fail("malformed", str(error))
+
+    def _upgrade_steps(self, identity: "Identity") -> Steps[None]:
+        inbox, write = self._inbox, self._write_unencrypted
+        yield from self._agree(inbox, write, noise.PROTOCOL)
+        records = yield from noise.shake_hands(
+            inbox, write, identity, initiator=self._initiator, admit=self._admit
+        )
+        if records is None:
+            self.abort()
+            return
+        self._records = records
+        decrypted = bytearray()
+        for _ in self._agree(decrypted, self.write, yamux.PROTOCOL):
+            while not inbox:
+                yield
+            decrypted += b"".join(records.open(bytes(inbox)))
+            inbox.clear()
+        self._upgrade = None
+        self._deadline.cancel()
+        self._owner.upgraded(self)
+        self.session.receive(bytes(decrypted))
+
+    def _agree(self, inbox: bytearray, write: multistream.Write, protocol: str) -> Steps[None]:
+        if not self._initiator:
+            yield from multistream.choose(inbox, write, {protocol})
+        elif not (yield from multistream.propose(inbox, write, protocol)):
+            raise ProtocolError(f"the peer does not speak {protocol}")
+
+    def _admit(self, peer: bytes) -> bool:
+        self.peer = peer
+        return self._owner.admit(self, peer)
+
+    def _write_unencrypted(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def write(self, frame: bytes) -> None:
+        if self._transport.is_closing():
+            self.writable = False
+        else:
+            self._transport.write(self._records.seal(frame))
+
+    def write_control(self, frame: bytes) -> None:
+        """Control frames cannot wait for room, so a peer that only provokes them is cut off."""
+        self.write(frame)
+        if not self.writable and self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            self.fail("overloaded", "the peer does not read its answers")
+
+    def pause_writing(self) -> None:
+        self.writable = False
+
+    def resume_writing(self) -> None:
+        self.writable = True
+        # asyncio's own transport cannot be closed from inside this callback.
+        asyncio.get_running_loop().call_soon(self._flush_channels)
+
+    def _flush_channels(self) -> None:
+        for channel in sorted(self.session.channels.values(), key=lambda each: each.buffered):
+            channel.flush()
+
+    def channel_opened(self, channel: yamux.Channel) -> None:
+        if self._closing:
+            channel.reset()
+        else:
+            self._owner.channel_opened(self, channel)
+
+    def channel_removed(self, channel: yamux.Channel) -> None:
+        if channel is self.sole_channel or (self._closing and not self.session.channels):
+            self._hang_up()
+
+    def close(self) -> None:
+        """End each channel in good order, and then the connection; after GRACE_S, by force."""
+        self._closing = True
+        if self._upgrade is not None:
+            self.abort()
+            return
+        self._abort_after_grace()
+        if not self.session.channels:
+            self._hang_up()
+        for channel in list(self.session.channels.values()):
+            channel.close()
+
+    def _hang_up(self) -> None:
+        if not self._transport.is_closing():
+            self.session.signal(yamux.GO_AWAY, 0, 0)
+            self._transport.close()
+            self._abort_after_grace()
+
+    def _abort_after_grace(self) -> None:
+        if self._deadline.cancelled() and not self.closed.is_set():
+            self._deadline = asyncio.get_running_loop().call_later(GRACE_S, self.abort)
+
+    def fail(self, counter: str, reason: str) -> None:
+        if not self.failure:
+            self.failure = reason
+            self._counters[counter] += 1
+            log.debug("dropped the connection with %s: %s", self.address, reason)
+        self.abort()
+
+    def abort(self) -> None:
+        self._closing = True
+        if not self.closed.is_set():
+            self._transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        self.writable = False
+        self.closed.set()
+        self._owner.lost(self)
+        for channel in list(self.session.channels.values()):
+            channel.peer_ended(clean=False)

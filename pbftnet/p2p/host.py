@@ -1,0 +1,69 @@
+"""A libp2p host: one key, the addresses that it listens on, and its connections."""
+
+import asyncio
+from collections.abc import Callable
+
+from pbftnet.addresses import parse_address
+from pbftnet.keys import Key
+from pbftnet.p2p.dialer import Dial
+from pbftnet.p2p.listener import MAX_HANDSHAKES, Listener
+from pbftnet.p2p.services import Handlers, Services
+from pbftnet.p2p.stream import Stream
+
+
+def nobody(public_key: bytes) -> bool:
+    return False
+
+
+class Host:
+    """`allow` gets each inbound peer's public key; a key that it refuses is sent nothing more.
+
+    `handlers` maps protocol names to functions that are given each inbound stream.
+    """
+
+    def __init__(
+        self, key: Key, *, allow: Callable[[bytes], bool] = nobody, handlers: Handlers = {}
+    ) -> None:
+        from pbftnet.p2p.identity import Identity  # Slow, so not before it is needed.
+
+        self._services = Services(Identity(key))
+        self._listener = Listener(self._services, allow, handlers)
+        self._servers: list[asyncio.Server] = []
+        self.counters = self._services.counters
+        """accepted, refused, malformed, handshake_timeouts, evicted, overloaded and dropped."""
+
+    async def listen(self, multiaddr: str) -> str:
+        """Returns the address with the port that was bound. Raises OSError if it is in use."""
+        address = parse_address(multiaddr)
+        server = await asyncio.get_running_loop().create_server(
+            lambda: self._services.new_connection(self._listener, initiator=False),
+            address.host,
+            address.port,
+            family=address.family,
+            reuse_address=True,
+            backlog=MAX_HANDSHAKES,
+        )
+        self._servers.append(server)
+        bound = str(address._replace(port=server.sockets[0].getsockname()[1]))
+        self._services.addresses.append(bound)
+        return bound
+
+    async def dial(self, multiaddr: str, public_key: bytes, protocol: str) -> Stream:
+        """Open a stream on a connection of its own. Raises a DialError, within 15 s."""
+        return await Dial(self._services, parse_address(multiaddr), public_key, protocol).run()
+
+    def disconnect_disallowed(self) -> None:
+        """Ask `allow` again about every inbound connection, and close those that it refuses."""
+        self._listener.disconnect_disallowed()
+
+    async def close(self) -> None:
+        """Stop listening and close every connection, giving what was sent a second to leave."""
+        self._services.closed = True
+        for server in self._servers:
+            server.close()
+        connections = list(self._services.connections)
+        for connection in connections:
+            connection.close()
+        for connection in connections:
+            await connection.closed.wait()
+        await asyncio.sleep(0)  # The streams' `on_close` callbacks are next in the loop's queue.
