@@ -81,8 +81,8 @@ def write_config(config: Config, *, replace: bool = False) -> None:
     document["committee"] = committee.id.hex()
     if config.app is not None:
         document["app"] = config.app
-    document["timeout"] = config.timeout
-    document.item("timeout").comment("Seconds of silence, at least, before a primary is suspected.")
+    timeout = tomlkit.item(config.timeout)
+    document["timeout"] = timeout.comment("The least silence, in seconds, that ousts a primary.")
     if committee.epoch:
         document.add(tomlkit.nl())
         document.add(tomlkit.comment("Where these members took over from the ones before."))
@@ -90,8 +90,9 @@ def write_config(config: Config, *, replace: bool = False) -> None:
         if committee.anchor:
             document["anchor"] = committee.anchor.hex()
     document["members"] = [_member_table(m, config.listen.get(m.id)) for m in committee.members]
-    document["clients"] = {name: key.hex() for name, key in config.clients.items()}
-    document.item("clients").comment("Besides the members, only these keys may connect.")
+    clients = tomlkit.table()
+    clients.update({name: key.hex() for name, key in config.clients.items()})
+    document["clients"] = clients.comment("Besides the members, only these keys may connect.")
     if config.chain is not None:
         document["chain"] = dict(config.chain)
     _save(config.path, document, replace=replace)

@@ -18,6 +18,7 @@ HANDSHAKE_TIMEOUT_S = 10.0
 DEAD_PEER_TIMEOUT_S = 6
 GRACE_S = 1.0
 MAX_UNSENT_BYTES = 1 << 20
+TURN_BYTES = 1 << 20
 
 # Each platform has some of these: TCP_KEEPALIVE is macOS's name for TCP_KEEPIDLE.
 TCP_OPTIONS = {
@@ -66,6 +67,7 @@ class Connection(asyncio.Protocol):
         self._inbox = bytearray()
         self._upgrade: Steps[None] | None = self._upgrade_steps(identity)
         self._closing = False
+        self._read_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -101,6 +103,20 @@ class Connection(asyncio.Protocol):
                 next(self._upgrade, None)
         except ProtocolError as error:
             self.fail("malformed", str(error))
+        self._read_bytes += len(data)
+        if self._read_bytes > TURN_BYTES:
+            self._give_others_a_turn()
+
+    def _give_others_a_turn(self) -> None:
+        """uvloop would read 8 MB from a busy socket before it looked at the next one."""
+        self._read_bytes = 0
+        if not self._transport.is_closing():
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_again)
+
+    def _read_again(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _upgrade_steps(self, identity: "Identity") -> Steps[None]:
         inbox, write = self._inbox, self._write_unencrypted
@@ -181,7 +197,7 @@ class Connection(asyncio.Protocol):
         if not self.session.channels:
             self._hang_up()
         for channel in list(self.session.channels.values()):
-            channel.close()
+            channel.on_shutdown()
 
     def _hang_up(self) -> None:
         if not self._transport.is_closing():

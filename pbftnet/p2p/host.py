@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from types import MappingProxyType
 
 from pbftnet.addresses import parse_address
 from pbftnet.keys import Key
@@ -22,7 +23,11 @@ class Host:
     """
 
     def __init__(
-        self, key: Key, *, allow: Callable[[bytes], bool] = nobody, handlers: Handlers = {}
+        self,
+        key: Key,
+        *,
+        allow: Callable[[bytes], bool] = nobody,
+        handlers: Handlers = MappingProxyType({}),
     ) -> None:
         from pbftnet.p2p.identity import Identity  # Slow, so not before it is needed.
 

@@ -93,7 +93,6 @@ class Services:
     def _echo(self, channel: Channel, data: bytes) -> None:
         channel.consumed(len(data))
         channel.write(data)
-        channel.flush()
         if channel.buffered > MAX_UNREAD_ECHO_BYTES:
             self.counters["overloaded"] += 1
             channel.reset()

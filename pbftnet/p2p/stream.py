@@ -48,6 +48,7 @@ class Stream:
         channel.on_data = self._receive
         channel.on_end = self._peer_ended
         channel.on_backlog = self._account
+        channel.on_shutdown = self.close
 
     def start(self, on_message: Callable[[bytes], None], on_close: Callable[[], None]) -> None:
         """Begin delivery. Neither callback is ever called from inside a method of this class.
@@ -147,7 +148,7 @@ class Stream:
         self._account()
 
     def _account(self) -> None:
-        held = len(self._unread) + self._reader.held + self._channel.buffered
+        held = len(self._unread) + self._reader.held + self._channel.backlog
         growth, self._held = held - self._held, held
         self._allowance.held += growth
         if growth > 0 and self._allowance.held > MAX_HELD_BYTES_PER_KEY:

@@ -18,6 +18,8 @@ HEADER_BYTES = HEADER.size
 INITIAL_WINDOW_BYTES = 256 * 1024
 MAX_PAYLOAD_BYTES = MAX_PLAINTEXT_BYTES - HEADER_BYTES  # So that a frame is one Noise record.
 MAX_CHANNELS = 32
+MAX_REQUESTS_PER_S = 256
+"""Of pings and new channels, each of which costs this side an answer."""
 LINGER_S = 10.0
 """How long a closed channel waits for its peer to take the rest and close too."""
 
@@ -43,6 +45,7 @@ class Session:
         self.channels: dict[int, Channel] = {}
         self._next_id = 1 if initiator else 2
         self._partial_header = b""
+        self._second = self._requests = 0
         # The frame whose payload is still arriving: its channel, flags and missing bytes.
         self._frame: tuple[Channel | None, int, int] | None = None
 
@@ -75,6 +78,7 @@ class Session:
                 if kind >= PING:
                     # After a go-away the channels finish as usual, and the peer hangs up.
                     if kind == PING and flags & SYN:
+                        self._count_request()
                         self.signal(PING, ACK, 0, length)
                     continue
                 channel = self._accept(id) if flags & SYN else self.channels.get(id)
@@ -95,7 +99,15 @@ class Session:
                 if flags & (FIN | RST) and at <= end:
                     channel.peer_ended(clean=not flags & RST)
 
+    def _count_request(self) -> None:
+        if (second := int(asyncio.get_running_loop().time())) != self._second:
+            self._second, self._requests = second, 0
+        self._requests += 1
+        if self._requests > MAX_REQUESTS_PER_S:
+            raise ProtocolError("the peer floods the connection with pings or new streams")
+
     def _accept(self, id: int) -> "Channel | None":
+        self._count_request()
         if not id or id % 2 == self._next_id % 2 or id in self.channels:
             raise ProtocolError("the peer opened a yamux stream with a wrong id")
         if len(self.channels) >= MAX_CHANNELS:
@@ -116,8 +128,12 @@ class Channel:
         self.on_end: Callable[[bool], None] = lambda _: self.close()
         """Called with True when the peer has finished sending, and with False on a reset."""
         self.on_backlog: Callable[[], None] = _ignore
-        """Called when a flush changes how much is left waiting for the peer."""
+        """Called when `backlog` may have changed."""
+        self.on_shutdown: Callable[[], None] = self.close
+        """Called to close the channel because its connection is closing."""
         self.buffered = 0
+        self.backlog = 0
+        """What the last flush had to leave buffered."""
         self.closing = False
         self.receive_window = INITIAL_WINDOW_BYTES
         self._session = session
@@ -127,7 +143,7 @@ class Channel:
         self._send_window = INITIAL_WINDOW_BYTES
         self._uncredited = 0
         self._credit_step = INITIAL_WINDOW_BYTES // 4
-        self._flush_due = self._backlogged = False
+        self._flush_due = False
         self._sent_fin = self._received_fin = self._removed = False
         self._linger: asyncio.TimerHandle | None = None
 
@@ -160,8 +176,8 @@ class Channel:
             self.buffered -= size
             self._send_window -= size
             carrier.write(frame)
-        if self.buffered or self._backlogged:
-            self._backlogged = self.buffered > 0
+        if self.buffered or self.backlog:
+            self.backlog = self.buffered
             self.on_backlog()
         if self.closing and not (self.buffered or self._sent_fin or self._removed):
             self._sent_fin = True
@@ -226,8 +242,8 @@ class Channel:
     def _remove(self) -> None:
         self._removed = self.closing = True
         self._outbox.clear()
-        self.buffered = 0
-        self.on_data = self.on_end = self.on_backlog = _ignore
+        self.buffered = self.backlog = 0
+        self.on_data = self.on_end = self.on_backlog = self.on_shutdown = _ignore
         if self._linger:
             self._linger.cancel()
         del self._session.channels[self.id]
