@@ -1,0 +1,100 @@
+"""The contracts, the chain client and the model stores. The devnet is in `pbftnet_chain.devnet`."""
+
+import sys
+from importlib import import_module
+
+# Importing web3 lifts the recursion limit to 100,000, after which a deeply nested message from a
+# peer would overflow the C stack instead of raising RecursionError.
+_recursion_limit = sys.getrecursionlimit()
+import_module("web3")
+sys.setrecursionlimit(_recursion_limit)
+
+# ruff: noqa: E402
+from pbftnet_chain.access import discover, open_meta, open_store
+from pbftnet_chain.anchoring import anchor, sign_handover, vet_approval
+from pbftnet_chain.cid import cid_of
+from pbftnet_chain.client import Chain, open_chain
+from pbftnet_chain.deployment import deploy, local_member_keys
+from pbftnet_chain.errors import (
+    ChainError,
+    ChainUnavailable,
+    FileInvalid,
+    FileUnavailable,
+    OutOfFunds,
+    Reverted,
+    RpcError,
+    StoreError,
+    Unconfirmed,
+)
+from pbftnet_chain.keys import ChainKey, create_key, load_member_key, member_key_path, recover
+from pbftnet_chain.meta import ChainView, Meta, ModelRecord, Reputation, Role
+from pbftnet_chain.rounds import (
+    Funds,
+    Phase,
+    RoundState,
+    RoundStatus,
+    SettledRound,
+    TrainerAccount,
+    Upload,
+)
+from pbftnet_chain.settings import ChainSettings
+from pbftnet_chain.statements import Award, Settlement
+from pbftnet_chain.stores import ModelStore, store_at
+from pbftnet_chain.task import Task
+from pbftnet_chain.task_settings import MAX_TRAINERS, TaskSettings
+from pbftnet_chain.transactions import Receipt
+from pbftnet_chain.units import ONE, format_amount, parse_address, parse_amount, to_fixed
+
+__all__ = [
+    "MAX_TRAINERS",
+    "ONE",
+    "Award",
+    "Chain",
+    "ChainError",
+    "ChainKey",
+    "ChainSettings",
+    "ChainUnavailable",
+    "ChainView",
+    "FileInvalid",
+    "FileUnavailable",
+    "Funds",
+    "Meta",
+    "ModelRecord",
+    "ModelStore",
+    "OutOfFunds",
+    "Phase",
+    "Receipt",
+    "Reputation",
+    "Reverted",
+    "Role",
+    "RoundState",
+    "RoundStatus",
+    "RpcError",
+    "SettledRound",
+    "Settlement",
+    "StoreError",
+    "Task",
+    "TaskSettings",
+    "TrainerAccount",
+    "Unconfirmed",
+    "Upload",
+    "anchor",
+    "cid_of",
+    "create_key",
+    "deploy",
+    "discover",
+    "format_amount",
+    "load_member_key",
+    "local_member_keys",
+    "member_key_path",
+    "open_chain",
+    "open_meta",
+    "open_store",
+    "parse_address",
+    "parse_amount",
+    "recover",
+    "sign_handover",
+    "store_at",
+    "to_fixed",
+    "vet_approval",
+]

@@ -1,0 +1,125 @@
+"""Carrying a committee's views and handovers to the meta contract. Ordering never waits for it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+import pbftnet
+from pbftnet import Committee, Config, ConfigError, Member, PbftnetError
+from pbftnet_chain.access import open_meta
+from pbftnet_chain.errors import ChainError, Reverted
+from pbftnet_chain.keys import ChainKey, load_member_key, recover
+from pbftnet_chain.meta import Meta
+from pbftnet_chain.settings import ChainSettings
+from pbftnet_chain.statements import handover_digest, member_fields
+
+# In units of the chain's polling interval.
+RECHECK_POLLS = 30
+RETRY_POLLS = 10
+RELAY_TURN_POLLS = 15
+
+logger = logging.getLogger(__name__)
+
+
+async def anchor(node: "pbftnet.Node") -> None:
+    """Run beside a node until cancelled. Raises only at the start, for a bad key or setting.
+
+    It compares the node with the contract and sends what is missing. So it keeps no state, and an
+    outage, a restart or a reorg needs no handling of its own.
+    """
+    key = await asyncio.to_thread(load_member_key, node.config, node.id)
+    changed = asyncio.Event()
+    async with open_meta(node.config) as meta, asyncio.TaskGroup() as tasks:
+        tasks.create_task(_watch(node, changed))
+        complaint = None
+        while True:
+            changed.clear()
+            try:
+                await _catch_up(node, meta, key)
+            except Exception as error:
+                # Whatever the chain's node answers, it must not take the replica down.
+                if str(error) != complaint:
+                    unexpected = not isinstance(error, PbftnetError)
+                    logger.warning("the chain is not following: %s", error, exc_info=unexpected)
+                complaint, polls = str(error), RETRY_POLLS
+            else:
+                if complaint is not None:
+                    logger.info("the chain is following again")
+                complaint, polls = None, RECHECK_POLLS
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), polls * meta.chain.poll_seconds)
+
+
+async def _watch(node: "pbftnet.Node", changed: asyncio.Event) -> None:
+    while True:
+        # Falling behind a busy node loses events, which the periodic check makes up for.
+        with contextlib.suppress(PbftnetError):
+            async for event in node.events():
+                if not isinstance(event, pbftnet.Executed):
+                    changed.set()
+        await asyncio.sleep(1)
+
+
+async def _catch_up(node: "pbftnet.Node", meta: Meta, key: ChainKey) -> None:
+    seen = await meta.view(confirmed=False)
+    if seen.committee.id != node.committee.id:
+        raise ChainError(f"the meta contract {meta.address} belongs to another committee.")
+    if seen.committee.epoch < node.committee.epoch:
+        await _relay_handovers(node, meta, key)
+        seen = await meta.view(confirmed=False)
+    committee, view = node.committee, node.view
+    if seen.committee.epoch != committee.epoch or node.id not in committee.by_id:
+        return
+    if member_fields(seen.committee.members) != member_fields(committee.members):
+        raise ChainError(f"the meta contract has other members for epoch {committee.epoch}.")
+    if seen.view < view and not await meta.contract.read(
+        "hasVotedForView", key.address, view, confirmed=False
+    ):
+        await meta.change_view(key, committee.epoch, view, confirm=False)
+
+
+async def _relay_handovers(node: "pbftnet.Node", meta: Meta, key: ChainKey) -> None:
+    # One relay is enough, so members take turns instead of all paying for it.
+    turn = sum(member.id < node.id for member in node.committee.members)
+    await asyncio.sleep(turn * RELAY_TURN_POLLS * meta.chain.poll_seconds)
+    for handover in node.handovers:
+        if handover.epoch == await meta.contract.read("epoch", confirmed=False) + 1:
+            signatures = handover.approvals.values()
+            try:
+                await meta.hand_over(
+                    key, handover.epoch, handover.members, signatures, confirm=False
+                )
+            except Reverted as refusal:
+                if refusal.reason != "wrong epoch":
+                    raise
+
+
+def sign_handover(config: Config, member_id: int, successor: Committee) -> bytes:
+    """The attachment for `client.approve`: this member's consent, for the meta contract."""
+    return load_member_key(config, member_id).sign(_digest(_deployed(config), successor))
+
+
+def vet_approval(config: Config) -> Callable[[Committee, Member, bytes], Awaitable[bool]]:
+    """For `pbftnet.serve`: lets through only approvals that the meta contract will accept."""
+    deployed = _deployed(config)
+
+    async def vet(successor: Committee, member: Member, attachment: bytes) -> bool:
+        try:
+            signer = recover(_digest(deployed, successor), attachment)
+        except ConfigError:
+            return False
+        return signer is not None and signer.lower() == member.account.lower()
+
+    return vet
+
+
+def _deployed(config: Config) -> tuple[int, str]:
+    settings = ChainSettings.of(config)
+    if settings.chain_id is None or settings.meta is None:
+        raise ConfigError(f"{config.path} lacks chain_id or meta. Run `pbftnet deploy`.")
+    return settings.chain_id, settings.meta
+
+
+def _digest(deployed: tuple[int, str], successor: Committee) -> bytes:
+    return handover_digest(*deployed, successor.epoch, successor.members)

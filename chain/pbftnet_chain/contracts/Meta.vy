@@ -1,0 +1,421 @@
+# pragma version 0.4.3
+# pragma evm-version cancun
+"""
+@title The committee on the chain
+@notice Its members and view, who may publish and train, the tasks, and trainers' reputations.
+        It holds no money and has no owner.
+"""
+
+from . import shared
+
+
+interface Task:
+    def getOutcome() -> shared.Outcome: view
+    def getResults(start: uint256) -> DynArray[shared.Result, shared.RESULTS_PAGE]: view
+
+
+struct Member:
+    id: uint256
+    account: address
+    publicKey: bytes32
+    multiaddr: String[320]
+
+
+# Moves an account's standing in a role from `standing` to the next. Odd means admitted, and a
+# standing never comes back, so neither does a vote.
+struct Admission:
+    account: address
+    role: uint256
+    standing: uint256
+
+
+struct TaskEntry:
+    publisher: address
+    # Its place in `openTasks`, from 1; 0 once finished.
+    place: uint256
+    credited: uint256
+
+
+event ViewChanged:
+    epoch: indexed(uint256)
+    viewNumber: uint256
+
+
+event EpochStarted:
+    epoch: indexed(uint256)
+
+
+event StandingChanged:
+    account: indexed(address)
+    role: indexed(uint256)
+    admitted: bool
+
+
+event TaskAdded:
+    task: indexed(address)
+    publisher: indexed(address)
+
+
+event ModelRecorded:
+    digest: indexed(bytes32)
+    task: indexed(address)
+    publisher: address
+    codec: uint8
+    round: uint256
+
+
+event TaskFinished:
+    task: indexed(address)
+    counted: bool
+
+
+VERSION: public(constant(uint256)) = 1
+PUBLISHER: constant(uint256) = 0
+TRAINER: constant(uint256) = 1
+MAX_OPEN_TASKS: constant(uint256) = 1024
+MAX_ADMISSIONS: constant(uint256) = 128
+DAY: constant(uint256) = 86400
+# A tally is (sum of task scores) * TALLY + (number of tasks), so that it takes one slot.
+TALLY: constant(int256) = 2**64
+
+committeeId: public(immutable(bytes32))
+taskBlueprint: public(immutable(address))
+graceSeconds: public(immutable(uint256))
+minRounds: public(immutable(uint256))
+minTrainers: public(immutable(uint256))
+
+epoch: public(uint256)
+viewNumber: public(uint256)
+members: DynArray[Member, shared.MAX_MEMBERS]
+# A member's bit in a set of voters; 0 for anybody else.
+seats: HashMap[address, uint256]
+# The voters so far, by the digest of a motion.
+ballots: HashMap[bytes32, uint256]
+
+standings: public(HashMap[address, HashMap[uint256, uint256]])
+tasks: public(HashMap[address, TaskEntry])
+openTasks: DynArray[address, MAX_OPEN_TASKS]
+
+totalTally: HashMap[address, int256]
+publisherTally: HashMap[address, HashMap[address, int256]]
+
+
+@deploy
+def __init__(
+    committee: bytes32,
+    epoch: uint256,
+    members: DynArray[Member, shared.MAX_MEMBERS],
+    blueprint: address,
+    grace: uint256,
+    rounds: uint256,
+    trainers: uint256,
+):
+    assert blueprint.is_contract, "no blueprint"
+    assert grace >= DAY and grace <= 365 * DAY, "grace out of range"
+    committeeId = committee
+    taskBlueprint = blueprint
+    graceSeconds = grace
+    minRounds = rounds
+    minTrainers = trainers
+    self._seat(epoch, members)
+
+
+# The committee
+
+
+@external
+@view
+def getCommittee() -> (bytes32, uint256, uint256, DynArray[Member, shared.MAX_MEMBERS]):
+    return committeeId, self.epoch, self.viewNumber, self.members
+
+
+@external
+@view
+def getPrimaryAddress() -> address:
+    return self.members[self.viewNumber % len(self.members)].account
+
+
+@external
+@view
+def getPrimaryIp() -> String[320]:
+    return self.members[self.viewNumber % len(self.members)].multiaddr
+
+
+@external
+@view
+def hasVotedForView(account: address, viewNumber: uint256) -> bool:
+    return self.ballots[self._view_motion(viewNumber)] & self.seats[account] != 0
+
+
+@external
+def changeView(epoch: uint256, viewNumber: uint256, signatures: Bytes[shared.MAX_SIGNATURES_BYTES]):
+    """
+    @notice Count the caller's vote and the signed ones. At a quorum, the view is `viewNumber`.
+    """
+    assert epoch == self.epoch, "wrong epoch"
+    motion: bytes32 = self._view_motion(viewNumber)
+    voters: uint256 = self._voters(motion, signatures)
+    # The slowest members' votes arrive after the quorum's, which is no mistake of theirs.
+    if viewNumber > self.viewNumber and self._carries(motion, voters):
+        self.viewNumber = viewNumber
+        log ViewChanged(epoch=epoch, viewNumber=viewNumber)
+
+
+@external
+def handOver(
+    epoch: uint256,
+    members: DynArray[Member, shared.MAX_MEMBERS],
+    signatures: Bytes[shared.MAX_SIGNATURES_BYTES],
+):
+    """
+    @notice Start the next epoch. Anyone may relay a quorum of the present members' signatures.
+    """
+    assert epoch == self.epoch + 1, "wrong epoch"
+    digest: bytes32 = shared._typed_digest(
+        keccak256(
+            abi_encode(
+                keccak256("Handover(uint256 epoch,bytes32 members)"),
+                epoch,
+                keccak256(abi_encode(members)),
+            )
+        )
+    )
+    assert self._is_quorum(self._signers(digest, signatures)), "too few signatures"
+    for i: uint256 in range(len(self.members), bound=shared.MAX_MEMBERS):
+        self.seats[self.members[i].account] = 0
+    self._seat(epoch, members)
+
+
+@external
+@view
+def hasQuorum(epoch: uint256, digest: bytes32, signatures: Bytes[shared.MAX_SIGNATURES_BYTES]) -> bool:
+    """
+    @notice Whether a quorum of the present members signed `digest`.
+    """
+    assert epoch == self.epoch, "wrong epoch"
+    return self._is_quorum(self._signers(digest, signatures))
+
+
+@internal
+def _seat(epoch: uint256, members: DynArray[Member, shared.MAX_MEMBERS]):
+    assert len(members) > 0, "no members"
+    for i: uint256 in range(len(members), bound=shared.MAX_MEMBERS):
+        account: address = members[i].account
+        # A bad signature recovers to the zero address, so that must never have a seat.
+        assert account != empty(address), "member without an account"
+        assert self.seats[account] == 0, "members share an account"
+        assert i == 0 or members[i - 1].id < members[i].id, "members out of order"
+        self.seats[account] = 1 << i
+    self.members = members
+    self.epoch = epoch
+    self.viewNumber = 0
+    log EpochStarted(epoch=epoch)
+
+
+@internal
+@view
+def _view_motion(viewNumber: uint256) -> bytes32:
+    return shared._typed_digest(
+        keccak256(abi_encode(keccak256("View(uint256 epoch,uint256 view)"), self.epoch, viewNumber))
+    )
+
+
+@internal
+@view
+def _signers(digest: bytes32, signatures: Bytes[shared.MAX_SIGNATURES_BYTES]) -> uint256:
+    assert len(signatures) % shared.SIGNATURE_BYTES == 0, "malformed signatures"
+    signers: uint256 = 0
+    for i: uint256 in range(len(signatures) // shared.SIGNATURE_BYTES, bound=shared.MAX_MEMBERS):
+        start: uint256 = i * shared.SIGNATURE_BYTES
+        signer: address = ecrecover(
+            digest,
+            convert(slice(signatures, start + 64, 1), uint8),
+            extract32(signatures, start),
+            extract32(signatures, start + 32),
+        )
+        seat: uint256 = self.seats[signer]
+        assert seat != 0, "not a member's signature"
+        assert signers & seat == 0, "repeated signature"
+        signers |= seat
+    return signers
+
+
+@internal
+@view
+def _voters(digest: bytes32, signatures: Bytes[shared.MAX_SIGNATURES_BYTES]) -> uint256:
+    voters: uint256 = self._signers(digest, signatures) | self.seats[msg.sender]
+    assert voters != 0, "not a member"
+    return voters
+
+
+@internal
+@view
+def _is_quorum(voters: uint256) -> bool:
+    size: uint256 = len(self.members)
+    count: uint256 = 0
+    for i: uint256 in range(size, bound=shared.MAX_MEMBERS):
+        count += (voters >> i) & 1
+    return count >= (size + (size - 1) // 3 + 2) // 2
+
+
+@internal
+def _carries(motion: bytes32, voters: uint256) -> bool:
+    everyone: uint256 = self.ballots[motion] | voters
+    if self._is_quorum(everyone):
+        return True
+    self.ballots[motion] = everyone
+    return False
+
+
+# Publishers and trainers
+
+
+@external
+def voteAdmissions(
+    epoch: uint256,
+    admissions: DynArray[Admission, MAX_ADMISSIONS],
+    signatures: Bytes[shared.MAX_SIGNATURES_BYTES],
+):
+    """
+    @notice Count the caller's vote and the signed ones for admitting or removing each account.
+    """
+    assert epoch == self.epoch, "wrong epoch"
+    digest: bytes32 = shared._typed_digest(
+        keccak256(
+            abi_encode(
+                keccak256("Admissions(uint256 epoch,bytes32 admissions)"),
+                epoch,
+                keccak256(abi_encode(admissions)),
+            )
+        )
+    )
+    voters: uint256 = self._voters(digest, signatures)
+    for admission: Admission in admissions:
+        assert admission.role <= TRAINER, "unknown role"
+        if admission.standing != self.standings[admission.account][admission.role]:
+            continue
+        if self._carries(keccak256(abi_encode(epoch, admission)), voters):
+            self.standings[admission.account][admission.role] = admission.standing + 1
+            log StandingChanged(
+                account=admission.account, role=admission.role, admitted=admission.standing % 2 == 0
+            )
+
+
+@external
+@view
+def isPublisher(account: address) -> bool:
+    return self._is_admitted(account, PUBLISHER)
+
+
+@external
+@view
+def isTrainer(account: address) -> bool:
+    return self._is_admitted(account, TRAINER)
+
+
+@internal
+@view
+def _is_admitted(account: address, role: uint256) -> bool:
+    return self.standings[account][role] % 2 == 1
+
+
+# Tasks
+
+
+@external
+@payable
+def addTaskAddress(settings: shared.Settings, salt: bytes32) -> address:
+    """
+    @notice Create a task, with the money sent as its escrow.
+    @dev The address follows from the publisher, the settings and `salt`. So sending this twice
+         cannot pay twice, and no reorganisation puts another task at the same address.
+    """
+    assert self._is_admitted(msg.sender, PUBLISHER), "not an admitted publisher"
+    assert len(self.openTasks) < MAX_OPEN_TASKS, "too many open tasks"
+    task: address = create_from_blueprint(
+        taskBlueprint, msg.sender, graceSeconds, settings, value=msg.value, salt=salt
+    )
+    self.openTasks.append(task)
+    self.tasks[task] = TaskEntry(publisher=msg.sender, place=len(self.openTasks), credited=0)
+    log TaskAdded(task=task, publisher=msg.sender)
+    return task
+
+
+@external
+@view
+def getOpenTasks() -> DynArray[address, MAX_OPEN_TASKS]:
+    return self.openTasks
+
+
+@external
+def recordModel(round: uint256, model: shared.Cid):
+    publisher: address = self.tasks[msg.sender].publisher
+    assert publisher != empty(address), "not a task"
+    log ModelRecorded(
+        digest=model.digest, task=msg.sender, publisher=publisher, codec=model.codec, round=round
+    )
+
+
+@external
+def finishTask(task: address):
+    """
+    @notice Add an ended task's scores to its trainers' reputations, and take it off the open list.
+            Anyone may call this. It takes one call for every 128 trainers.
+    """
+    entry: TaskEntry = self.tasks[task]
+    assert entry.publisher != empty(address), "not a task"
+    assert entry.place != 0, "already finished"
+    outcome: shared.Outcome = staticcall Task(task).getOutcome()
+    assert outcome.ended, "the task has not ended"
+
+    counted: bool = outcome.scoredRounds >= minRounds and outcome.scoredTrainers >= minTrainers
+    if counted:
+        results: DynArray[shared.Result, shared.RESULTS_PAGE] = staticcall Task(task).getResults(
+            entry.credited
+        )
+        for result: shared.Result in results:
+            if result.scored:
+                self.totalTally[result.trainer] += result.score * TALLY + 1
+                self.publisherTally[result.trainer][entry.publisher] += result.score * TALLY + 1
+        self.tasks[task].credited = entry.credited + len(results)
+        if entry.credited + len(results) < outcome.participants:
+            return
+
+    last: address = self.openTasks.pop()
+    if last != task:
+        self.openTasks[entry.place - 1] = last
+        self.tasks[last].place = entry.place
+    self.tasks[task].place = 0
+    log TaskFinished(task=task, counted=counted)
+
+
+# Reputation
+
+
+@external
+@view
+def getReputation(trainer: address, publisher: address, alpha: int256) -> shared.Reputation:
+    """
+    @notice The paper's formulas 1, 6 and 7: the mean task score with this publisher, the mean with
+            all others, and their mix by `alpha`.
+    """
+    assert alpha >= 0 and alpha <= shared.ONE, "alpha out of range"
+    own: int256 = self.publisherTally[trainer][publisher]
+    direct: int256 = self._mean(own)
+    indirect: int256 = self._mean(self.totalTally[trainer] - own)
+    return shared.Reputation(
+        direct=direct,
+        indirect=indirect,
+        combined=(alpha * direct + (shared.ONE - alpha) * indirect) // shared.ONE,
+    )
+
+
+@internal
+@pure
+def _mean(tally: int256) -> int256:
+    # The shift is arithmetic, so it rounds down and a negative sum comes out whole.
+    total: int256 = tally >> 64
+    count: int256 = tally - total * TALLY
+    if count == 0:
+        return 0
+    return total // count

@@ -1,0 +1,74 @@
+"""Putting the committee of a committee file on a chain."""
+
+from pbftnet import Config, ConfigError, load_config, update_config
+from pbftnet_chain.client import Chain, open_chain
+from pbftnet_chain.keys import ChainKey, create_key, load_member_key, member_key_path
+from pbftnet_chain.meta import Meta
+from pbftnet_chain.settings import ChainSettings
+
+
+async def deploy(
+    config: Config,
+    *,
+    rpc: str | None = None,
+    store: str | None = None,
+    payer: ChainKey | None = None,
+    **rules: int,
+) -> Config:
+    """Deploy, record it in the committee file, and give the file as it then is.
+
+    Members whose node keys are in this folder get chain keys if they have no account; on a devnet
+    all members get money. The first of them pays, unless `payer` does. `rules` go to `Meta.deploy`.
+    """
+    settings = ChainSettings.of(config, rpc=rpc, store=store)
+    async with open_chain(settings.model_copy(update={"chain_id": None})) as chain:
+        await _refuse_second_deployment(config, chain)
+        config = _record_accounts(config)
+        if payer is None:
+            payer = local_member_keys(config)[0]
+        if chain.is_devnet:
+            for account in {payer.address, *(m.account for m in config.committee.members)} - {""}:
+                await chain.fund(account)
+        first_block = await chain.confirmed_number()
+        meta = await Meta.deploy(chain, payer, config.committee, **rules)
+    given = {name: value for name, value in {"rpc": rpc, "store": store}.items() if value}
+    table = given | {"chain_id": chain.id, "meta": meta.address, "first_block": first_block}
+    update_config(config.path, chain=table)
+    return load_config(config.path)
+
+
+def local_member_keys(config: Config) -> list[ChainKey]:
+    """The chain keys of the members who are run from this folder; at least one."""
+    ids = [id for id in config.committee.by_id if member_key_path(config, id).exists()]
+    if not ids:
+        raise ConfigError(
+            f"there is no member's chain key in {config.folder / 'keys'}. "
+            "Run this in a member's folder, or name a key with --key."
+        )
+    return [load_member_key(config, id) for id in ids]
+
+
+async def _refuse_second_deployment(config: Config, chain: Chain) -> None:
+    """Only a devnet's contract may be replaced, and only once the devnet has lost it."""
+    settings = chain.settings
+    if settings.meta is None:
+        return
+    same_devnet = chain.is_devnet and settings.chain_id == chain.id
+    if same_devnet and await chain.rpc.request("eth_getCode", settings.meta, "latest") == "0x":
+        return
+    raise ConfigError(
+        f"this committee is deployed already, at {settings.meta}. To start afresh, without its "
+        f"tasks and reputations, delete `meta` under [chain] in {config.path}."
+    )
+
+
+def _record_accounts(config: Config) -> Config:
+    accounts = {}
+    for member in config.committee.members:
+        path = member_key_path(config, member.id)
+        if not member.account and path.exists():
+            accounts[member.id] = ChainKey.load(path).address
+        elif not member.account and config.node_key_path(member.id).exists():
+            accounts[member.id] = create_key(path)
+    update_config(config.path, accounts=accounts)
+    return load_config(config.path)

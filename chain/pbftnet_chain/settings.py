@@ -1,0 +1,67 @@
+"""The committee file's [chain] table."""
+
+import os
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from pbftnet import Config, ConfigError, validate_table
+from pbftnet_chain.stores import is_ipfs
+from pbftnet_chain.units import parse_address
+
+DEFAULT_RPC = "http://127.0.0.1:8545"
+# What differs between operators who share one committee file.
+OVERRIDES = {"rpc": "PBFTNET_RPC", "store": "PBFTNET_STORE"}
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"an RPC address looks like {DEFAULT_RPC}")
+    return url
+
+
+def _check_address(text: str) -> str:
+    try:
+        return parse_address(text)
+    except ConfigError as error:
+        raise ValueError(str(error)) from None
+
+
+def _check_depth(depth: object) -> object:
+    if depth not in (None, "finalized") and not (type(depth) is int and depth >= 0):
+        raise ValueError('give a number of blocks, or "finalized"')
+    return depth
+
+
+Confirmations = int | Literal["finalized"]
+
+
+class ChainSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    # A provider's URL often holds a secret.
+    rpc: Annotated[str, AfterValidator(_check_url), Field(repr=False)] = DEFAULT_RPC
+    meta: Annotated[str, AfterValidator(_check_address)] | None = None
+    chain_id: Annotated[int, Field(gt=0)] | None = None
+    first_block: Annotated[int, Field(ge=0)] = 0
+    """Where the search for logs starts."""
+    confirmations: Annotated[Confirmations | None, BeforeValidator(_check_depth)] = None
+    """Blocks that must follow one before it is trusted. Unset: "finalized", or 0 on a devnet."""
+    store: Annotated[str, Field(min_length=1)] = "store"
+    """A folder beside the committee file, or the multiaddr of a kubo node's API."""
+    max_fee_gwei: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 500
+    bump_seconds: Annotated[float, Field(gt=0)] = 36
+    """How long a transaction may wait for a block before its fee is raised."""
+
+    @classmethod
+    def of(cls, config: Config, **changes: object) -> Self:
+        """The [chain] table, then $PBFTNET_RPC and $PBFTNET_STORE, then `changes` but for None."""
+        table = dict(config.chain or {})
+        table |= {key: os.environ[name] for key, name in OVERRIDES.items() if os.environ.get(name)}
+        table |= {key: value for key, value in changes.items() if value is not None}
+        settings = validate_table(table, cls, source=f"{config.path} [chain]")
+        if is_ipfs(settings.store):
+            return settings
+        return settings.model_copy(update={"store": str(config.folder / settings.store)})

@@ -1,0 +1,186 @@
+"""Real anvil and kubo processes on loopback, and a proxy that spoils the way to a chain."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+
+
+def program(name):
+    """Skips the test if the program is missing, except in CI."""
+    found = shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
+    if found is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"{name} is not installed; .ci/services installs it")
+    return found
+
+
+@contextlib.contextmanager
+def running(command, log, ready, env=None):
+    """Gives the match of `ready` in the process's output."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+    try:
+        deadline = time.monotonic() + 120
+        while not (found := re.search(ready, log.read_text())):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.01)
+        yield found
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def run_anvil(folder, *options):
+    """Gives the URL. Without options, it mines each transaction at once and nothing else."""
+    command = [program("anvil"), "--host", "127.0.0.1", "--port", "0", "--accounts", "0", *options]
+    with running(command, folder / f"anvil-{secrets.token_hex(4)}.log", r"on (\S+:\d+)\n") as found:
+        yield f"http://{found[1]}"
+
+
+class Kubo:
+    """A node that knows nobody. `api` is its store location; `address` is what peers dial."""
+
+    def __init__(self, folder, swarm_key=None, listens=True):
+        self.folder = folder
+        self.env = os.environ | {"IPFS_PATH": str(folder), "IPFS_TELEMETRY": "off"}
+        self.ipfs("init", "--profile", "test", "--empty-repo")
+        config = json.loads((folder / "config").read_text())
+        config["Addresses"] |= {
+            "Swarm": ["/ip4/127.0.0.1/tcp/0"] if listens else [],
+            "Gateway": [],
+        }
+        config |= {
+            "Bootstrap": [],
+            "Routing": {"Type": "none"},
+            "AutoConf": {"Enabled": False},
+            "AutoTLS": {"Enabled": False},
+            "DNS": {"Resolvers": {}},
+            "Ipns": {"DelegatedPublishers": []},
+            "Discovery": {"MDNS": {"Enabled": False}},
+            "Internal": {"Bitswap": {"BroadcastControl": {"Enable": False}}},
+        }
+        config["Swarm"]["Transports"] = {"Network": {"Websocket": False}}
+        (folder / "config").write_text(json.dumps(config))
+        if swarm_key:
+            (folder / "swarm.key").write_text(f"/key/swarm/psk/1.0.0/\n/base16/\n{swarm_key}\n")
+            self.env["LIBP2P_FORCE_PNET"] = "1"
+
+    def ipfs(self, *arguments, check=True):
+        command = [program("ipfs"), *arguments]
+        return subprocess.run(
+            command, env=self.env, capture_output=True, text=True, check=check, timeout=120
+        )
+
+    @contextlib.contextmanager
+    def running(self):
+        command = [program("ipfs"), "daemon"]
+        with running(command, self.folder / "log", "Daemon is ready", self.env):
+            self.api = (self.folder / "api").read_text().strip()
+            yield self
+
+    @property
+    def address(self):
+        return json.loads(self.ipfs("id").stdout)["Addresses"][0]
+
+
+@contextlib.contextmanager
+def run_swarm(folder, members, trainers):
+    """A private swarm, as lists of `Kubo`: members listen, and trainers only dial out."""
+    key = secrets.token_hex(32)
+    with contextlib.ExitStack() as stack:
+        nodes, listening = [], []
+        for index in range(members + trainers):
+            node = Kubo(folder / f"kubo-{index}", key, listens=index < members)
+            nodes.append(stack.enter_context(node.running()))
+            if listening:
+                node.ipfs("swarm", "connect", *listening)
+            if index < members:
+                listening.append(node.address)
+        yield nodes[:members], nodes[members:]
+
+
+class RpcProxy:
+    """Stands at `url` before a chain, and misbehaves as its attributes say."""
+
+    def __init__(self, session, upstream):
+        self.session = session
+        self.upstream = upstream
+        self.url = None
+        self.down = False
+        self.lost_replies = {}
+        """By method: how many replies to drop after the chain has acted."""
+        self.lost_requests = {}
+        self.rate_limited = 0
+        """How many requests to answer with HTTP 429."""
+        self.max_log_blocks = None
+        self.seen = []
+        """The method of every request."""
+
+    async def handle(self, request):
+        call = await request.json()
+        method = call["method"]
+        self.seen.append(method)
+        if self.down or self._spend(self.lost_requests, method):
+            return self._hang_up(request)
+        if self.rate_limited:
+            self.rate_limited -= 1
+            return web.Response(status=429)
+        if method == "eth_getLogs" and self.max_log_blocks:
+            first, last = (int(call["params"][0][end], 16) for end in ("fromBlock", "toBlock"))
+            if last - first >= self.max_log_blocks:
+                error = {"code": -32005, "message": "block range too large"}
+                return web.json_response({"jsonrpc": "2.0", "id": call["id"], "error": error})
+        async with self.session.post(self.upstream, json=call) as response:
+            reply = await response.json()
+        if self._spend(self.lost_replies, method):
+            return self._hang_up(request)
+        return web.json_response(reply)
+
+    def _spend(self, counts, method):
+        counts[method] = counts.get(method, 0) - 1
+        return counts[method] >= 0
+
+    def _hang_up(self, request):
+        if request.transport:
+            request.transport.abort()
+        return web.Response()
+
+
+@contextlib.asynccontextmanager
+async def run_proxy(upstream):
+    async with aiohttp.ClientSession() as session:
+        proxy = RpcProxy(session, upstream)
+        application = web.Application()
+        application.router.add_post("/{path:.*}", proxy.handle)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            proxy.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+            yield proxy
+        finally:
+            await runner.cleanup()
+
+
+async def until(condition, timeout=120):
+    """Polls a plain or async function, and gives its first true result."""
+    async with asyncio.timeout(timeout):
+        while True:
+            result = condition()
+            if result := (await result if asyncio.iscoroutine(result) else result):
+                return result
+            await asyncio.sleep(0.02)
