@@ -16,8 +16,8 @@ class Recipe:
 
     steps: int = 10
     batch_size: int = 32
-    learning_rate: float = 0.05
-    momentum: float = 0.9
+    learning_rate: float = 0.1
+    momentum: float = 0.5
 
     def batches(self, count: int, seed: int) -> torch.Tensor:
         """A row of example numbers for each step. None repeats until all have been used."""

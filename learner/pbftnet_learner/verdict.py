@@ -9,7 +9,7 @@ import numpy as np
 
 import pbftnet
 from pbftnet_learner.aggregation import median
-from pbftnet_learner.exact import total
+from pbftnet_learner.exact import ratio, total
 from pbftnet_learner.model_file import VARIANCE_SUFFIX, Model, encode_model
 from pbftnet_learner.rules import Judgement, Rule, Uploads
 from pbftnet_learner.selection import Offer
@@ -85,9 +85,8 @@ def reach_verdict(
     winners = set(rule.select(eligible, terms.budget, round))
 
     bought = np.array([trainer in winners for trainer in trainers], bool)
-    weights = standing[bought] / total(standing[bought])
-    if judgement.shrink is not None:
-        weights = weights * judgement.shrink[bought]
+    shares = standing * judgement.influence
+    weights = ratio(shares * judgement.shrink, total(shares[bought]))[bought]
     verdict = Verdict(
         round=round,
         scores=dict(sorted(scores.items())),

@@ -35,8 +35,10 @@ class Judgement:
     """One for each trainer. The verdict clamps them to [−1, 1]."""
     flags: dict[str, str] = field(default_factory=dict)
     """The trainers held to be attackers, each with a reason for them to read."""
-    shrink: Floats | None = None
-    """A factor on each update, should it be bought."""
+    influence: Floats | float = 1.0
+    """Each update's positive weight in the mean, should it be bought."""
+    shrink: Floats | float = 1.0
+    """A factor on each update's length."""
     state: bytes = b""
     """Handed back to `judge` in the next round."""
 
