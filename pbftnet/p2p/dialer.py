@@ -116,7 +116,10 @@ class Dial:
         hung_up = not (connection.failure or self._services.closed)
         if hung_up and connection.peer and not connection.sole_channel:
             self._settle(
-                NotAllowed(f"{self._address} hung up on seeing this key, which it does not allow")
+                NotAllowed(
+                    f"{self._address} hung up on seeing this key. Either the key is not in its "
+                    "committee, or it has too many connections there already."
+                )
             )
         else:
             reason = connection.failure or "the connection was closed"

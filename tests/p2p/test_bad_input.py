@@ -1,65 +1,14 @@
 """A peer that breaks the wire's rules loses its connection or stream, and nothing else happens."""
 
-import asyncio
-from contextlib import asynccontextmanager, suppress
-
 import pytest
 
 from pbftnet import Key
-from pbftnet.p2p import MAX_MESSAGE_BYTES, multistream, noise, yamux
+from pbftnet.p2p import MAX_MESSAGE_BYTES, yamux
 from pbftnet.p2p.framing import length_prefix
 from pbftnet.p2p.identity import Identity
 from pbftnet.p2p.yamux import DATA, PING, SYN, WINDOW_UPDATE
-from tests.p2p.peers import PROTOCOL, Inbox, echo, hosts, until
-
-HELLO = b"\x13/multistream/1.0.0\n"
-NOISE = HELLO + b"\x07/noise\n"
-OPEN = HELLO + b"\x0c" + PROTOCOL.encode() + b"\n"
-
-
-def frame(kind, flags, id, payload=b"", length=None):
-    return yamux.HEADER.pack(0, kind, flags, id, length or len(payload)) + payload
-
-
-class RawPeer:
-    """Does the handshake properly, and then writes whatever it is told to."""
-
-    def __init__(self, reader, writer):
-        self.reader, self.writer = reader, writer
-        self.records = None
-
-    async def shake_hands(self, identity):
-        inbox, write = bytearray(), self.writer.write
-
-        def steps():
-            yield from multistream.propose(inbox, write, noise.PROTOCOL)
-            self.records = yield from noise.shake_hands(
-                inbox, write, identity, initiator=True, admit=lambda _: True
-            )
-
-        for _ in steps():
-            inbox += await self.reader.read(4096)
-
-    def write(self, plaintext):
-        for start in range(0, len(plaintext), 60000):
-            self.writer.write(self.records.seal(plaintext[start : start + 60000]))
-
-    async def rest(self):
-        with suppress(ConnectionError):
-            return await self.reader.read()
-        return b""
-
-
-@asynccontextmanager
-async def raw_peer(pair, identity=None):
-    peer = RawPeer(*await asyncio.open_connection("127.0.0.1", pair.port))
-    try:
-        if identity:
-            await peer.shake_hands(identity)
-            peer.write(HELLO + b"\x0d/yamux/1.0.0\n")
-        yield peer
-    finally:
-        peer.writer.close()
+from tests.p2p.peers import Inbox, echo, hosts, until
+from tests.p2p.raw_peer import HELLO, NOISE, OPEN, frame, raw_peer
 
 
 async def assert_still_serves(pair):

@@ -1,11 +1,16 @@
 import asyncio
+import os
 import random
+import select
 
 from pbftnet.errors import ProtocolError
 from pbftnet.p2p import MAX_BUFFERED_BYTES, MAX_MESSAGE_BYTES
 from pbftnet.p2p import stream as stream_module
+from pbftnet.p2p.identity import Identity
 from pbftnet.p2p.stream import WINDOW_BYTES
+from pbftnet.p2p.yamux import DATA, SYN
 from tests.p2p.peers import Inbox, echo, hosts, on_both_loops, until
+from tests.p2p.raw_peer import OPEN, frame, raw_peer
 
 MIB = 1 << 20
 
@@ -40,13 +45,22 @@ async def test_close_sends_the_largest_message_first_and_a_larger_one_is_dropped
 
 
 @on_both_loops
-async def test_flush_writes_before_the_loop_turns():
-    async with hosts() as pair:
-        near, _ = await pair.both_ends()
-        near.send(b"now")
-        assert near.buffered == 4
-        near.flush()
-        assert near.buffered == 0
+async def test_flush_puts_small_messages_on_the_socket_as_one_record_before_the_loop_turns():
+    async with hosts() as pair, raw_peer(pair, Identity(pair.client_key)) as peer:
+        peer.writer.transport.pause_reading()
+        peer.write(frame(DATA, SYN, 1, OPEN))
+        await until(lambda: pair.accepted)
+        stream = pair.accepted[0]
+        stream.flush()
+        stream.send(b"one")
+        stream.send(b"two")
+        stream.flush()
+        # Blocking reads, so that the loop cannot help.
+        descriptor = peer.writer.get_extra_info("socket").fileno()
+        records = []
+        while frame(DATA, 0, 1, b"\x03one\x03two") not in records:
+            assert select.select([descriptor], [], [], 20)[0]
+            records += peer.records.open(os.read(descriptor, 4096))
 
 
 @on_both_loops
