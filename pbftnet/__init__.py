@@ -1,24 +1,85 @@
 """Byzantine-fault-tolerant replication for asyncio."""
 
+from pbftnet.client import Client, connect
 from pbftnet.config import Config, load_config, update_config, write_config
-from pbftnet.errors import ConfigError, PbftnetError
+from pbftnet.errors import (
+    ApplicationError,
+    Compacted,
+    ConfigError,
+    Diverged,
+    NotEndorsed,
+    OutcomeUnknown,
+    PbftnetError,
+    Refused,
+    Reject,
+    StorageError,
+    TooLarge,
+)
 from pbftnet.files import write_atomically
+from pbftnet.founding import found_committee, free_addresses
+from pbftnet.key_value import KeyValue
 from pbftnet.keys import Key, verify
 from pbftnet.loading import load_object
+from pbftnet.local_cluster import LocalCluster
+from pbftnet.node import Node, serve
+from pbftnet.protocol.application import Application, Context
+from pbftnet.protocol.certificates import Certificate
 from pbftnet.protocol.committee import Committee, Member, quorum_size
+from pbftnet.protocol.events import (
+    EpochStarted,
+    Equivocated,
+    Event,
+    Executed,
+    ExecutedRequest,
+    Restored,
+    ViewEntered,
+)
+from pbftnet.protocol.membership import Approval, Change, Handover
+from pbftnet.protocol.messages import Report
 from pbftnet.toml_files import read_toml, validate_table
 
 __all__ = [
+    "Application",
+    "ApplicationError",
+    "Approval",
+    "Certificate",
+    "Change",
+    "Client",
     "Committee",
+    "Compacted",
     "Config",
     "ConfigError",
+    "Context",
+    "Diverged",
+    "EpochStarted",
+    "Equivocated",
+    "Event",
+    "Executed",
+    "ExecutedRequest",
+    "Handover",
     "Key",
+    "KeyValue",
+    "LocalCluster",
     "Member",
+    "Node",
+    "NotEndorsed",
+    "OutcomeUnknown",
     "PbftnetError",
+    "Refused",
+    "Reject",
+    "Report",
+    "Restored",
+    "StorageError",
+    "TooLarge",
+    "ViewEntered",
+    "connect",
+    "found_committee",
+    "free_addresses",
     "load_config",
     "load_object",
     "quorum_size",
     "read_toml",
+    "serve",
     "update_config",
     "validate_table",
     "verify",

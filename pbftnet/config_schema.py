@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from pbftnet.addresses import parse_address
 from pbftnet.errors import ConfigError
 from pbftnet.protocol.committee import MAX_MEMBERS
+from pbftnet.protocol.membership import CLIENT_NAME_RULE, is_client_name
 
 FORMAT = 1
 DEFAULT_TIMEOUT_S = 1.0
@@ -16,13 +17,8 @@ DEFAULT_TIMEOUT_S = 1.0
 
 def check_client_name(name: str) -> str:
     """A client's name is also the name of its key file, and what applications see."""
-    if not re.fullmatch(r"\w[\w.@-]{0,59}", name):
-        raise ConfigError(
-            f"{name!r} cannot name a client. Use up to 60 letters, digits and the signs _ . @ -, "
-            "starting with a letter or digit."
-        )
-    if re.fullmatch(r"node-\d+", name.casefold()):
-        raise ConfigError(f"{name!r} is kept for a member. Give the client another name.")
+    if not is_client_name(name):
+        raise ConfigError(f"{name!r} cannot name a client. {CLIENT_NAME_RULE}")
     return name
 
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from pbftnet.protocol.encoding import Count, Digest, PublicKey, Wire, digest_of
+from pbftnet.protocol.encoding import Count, Digest, PublicKey, Wire
 
 MAX_MEMBERS = 64
 
@@ -59,10 +59,6 @@ class Committee(Struct, frozen=True, array_like=True, forbid_unknown_fields=True
     @cached_property
     def by_key(self) -> dict[bytes, Member]:
         return {member.public_key: member for member in self.members}
-
-    @cached_property
-    def digest(self) -> bytes:
-        return digest_of("committee", self.id, self.epoch, self.members)
 
     def primary(self, view: int) -> Member:
         return self.members[view % len(self.members)]

@@ -1,6 +1,6 @@
 """The field types and the hash that all wire and disk structures share."""
 
-from typing import Annotated
+from typing import Annotated, dataclass_transform
 
 import msgspec
 from blake3 import blake3
@@ -14,6 +14,7 @@ Signature = Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]
 encode = msgspec.msgpack.Encoder().encode
 
 
+@dataclass_transform(frozen_default=True)
 class Wire(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """A MessagePack array whose fields are type-checked as it is decoded."""
 

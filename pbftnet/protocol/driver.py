@@ -1,0 +1,361 @@
+"""One whole replica, across epochs and restarts. The daemon and the simulator both run this.
+
+Feed it messages, ticks and link changes; call `advance`; then send what its outbox holds, and sync
+the archive if the outbox awaits that.
+"""
+
+from pbftnet.errors import ProtocolError
+from pbftnet.protocol import messages as m
+from pbftnet.protocol.application import Application
+from pbftnet.protocol.backlog import Backlog
+from pbftnet.protocol.bundles import Bundle, Caller
+from pbftnet.protocol.catch_up import CatchUp, serve_chunk, serve_fetch
+from pbftnet.protocol.certificates import Signer, Vote
+from pbftnet.protocol.checkpoints import Audit
+from pbftnet.protocol.encoding import Wire
+from pbftnet.protocol.endorsement import Endorser, Validation
+from pbftnet.protocol.epochs import Epochs
+from pbftnet.protocol.events import EpochStarted, Restored
+from pbftnet.protocol.evidence import Dossier
+from pbftnet.protocol.execution import Executor
+from pbftnet.protocol.limits import Limits
+from pbftnet.protocol.machine import Machine
+from pbftnet.protocol.outbox import Outbox
+from pbftnet.protocol.peers import Peers
+from pbftnet.protocol.pool import Pool
+from pbftnet.protocol.reads import Reads
+from pbftnet.protocol.records import Archive, Origin, Record
+from pbftnet.protocol.replica import Replica
+from pbftnet.protocol.sessions import Standing
+
+_SWEEP_TIMEOUTS = 10
+
+
+class Driver:
+    def __init__(
+        self,
+        origin: Origin,
+        signer: Signer,
+        app: Application,
+        archive: Archive,
+        limits: Limits,
+        votes: bool,
+    ) -> None:
+        """`origin` is the committee file; `votes` is False if the data folder was lost."""
+        records = archive.recover()
+        origins = [record for record in records if isinstance(record, Origin)]
+        self.origin = origins[0] if origins else origin
+        self.id = origin.committee.by_key[signer.public_key].id
+        self.limits = limits
+        self.archive = archive
+        self.outbox = outbox = Outbox(archive)
+        self.epochs = Epochs(self.origin.committee, signer)
+        self.executor = Executor(app, self.origin, signer, limits, outbox)
+        self.backlog = Backlog(archive, limits)
+        self.pool = Pool(origin.committee.id, signer, self.executor, limits)
+        self.peers = Peers(self.id, limits)
+        self.dossier = Dossier(outbox)
+        self.endorser = Endorser(limits, outbox)
+        self.reads = Reads(self.executor, limits, outbox)
+        self._votes = votes
+        self._audit = Audit(limits)
+        self._catch_up = CatchUp(self.epochs, self.backlog, archive, limits, outbox)
+        self._machine = Machine(
+            self.executor, self.backlog, self.pool, archive, limits, self._on_own_checkpoint
+        )
+        self._callers: dict[Caller, int] = {}
+        """Each connected session, with the last sequence number that it was told of."""
+        self._wall_offset_s = self._ticked_at = self._proposed_at = 0.0
+        self._noticed_at = self._swept_at = 0.0
+        self._noticed_view = (0, 0)
+        self._needs_review = False
+        self._recover(origin, records, is_new=not origins)
+
+    # Input
+
+    def tick(self, now: float, wall_s: float) -> None:
+        """Call first, then every `limits.tick_s`. `now` is monotonic, and `wall_s` the date."""
+        limits = self.limits
+        # Time in which this process did not run says nothing about the primary.
+        elapsed = min(now - self._ticked_at, 2 * limits.tick_s)
+        self._ticked_at, self._wall_offset_s = now, wall_s - now
+        is_behind = self.backlog.executed < self.replica.ordering.decided or not self._is_current
+        self.replica.tick(elapsed, is_behind or self._machine.is_busy)
+        self._needs_review = True
+        if now >= self._noticed_at + limits.timeout_s:
+            self._noticed_at = now
+            for caller, told in self._callers.items():
+                if self.backlog.executed - told >= limits.checkpoint_interval:
+                    self._notify(caller)
+        if now >= self._swept_at + _SWEEP_TIMEOUTS * limits.timeout_s:
+            self._swept_at = now
+            self.pool.sweep()
+
+    def on_link(self, peer: int, connected: bool, now: float) -> None:
+        self.peers.on_link(peer, connected)
+        self._needs_review = True
+        if not connected:
+            self._catch_up.heights.pop(peer, None)
+        elif peer in self.peers.by_id:
+            self.replica.send_status(peer, now)
+
+    def from_peer(self, sender: int, message: m.PeerMessage, now: float) -> None:
+        """Raises ProtocolError where the sender is faulty. Its stream should then be closed."""
+        if isinstance(message, m.Status):
+            self._on_status(sender, message, now)
+        elif sender not in self.peers.by_id:
+            return
+        elif isinstance(message, Vote | m.PrePrepare):
+            vote = message.prepare if isinstance(message, m.PrePrepare) else message
+            if vote.signer != sender and not isinstance(vote, m.NewView):
+                raise ProtocolError("a vote came from another member than its signer")
+            if vote.epoch == self.epochs.current.epoch:
+                self._on_vote(message, now)
+        elif isinstance(message, m.Stable):
+            if message.certificate.epoch == self.epochs.current.epoch:
+                if not self.epochs.trusts(message):
+                    raise ProtocolError("a checkpoint is not backed by its certificate")
+                self._on_stable(message)
+        elif isinstance(message, m.Forward):
+            if self.replica.ordering.primary == self.id:
+                self.pool.add_forwarded(sender, message.bundle)
+        elif isinstance(message, m.Evidence):
+            self.replica.ordering.on_evidence(message)
+        else:
+            self._on_catch_up(sender, message, now)
+
+    def on_open(self, caller: Caller, epoch: int) -> None:
+        for proof in self.epochs.proofs_since(epoch):
+            self.outbox.send(caller, proof)
+        self._notify(caller)
+
+    def on_close(self, caller: Caller) -> None:
+        self._callers.pop(caller, None)
+
+    def from_client(self, caller: Caller, message: Bundle | m.Query | m.Endorse) -> bool:
+        """Returns False if the message was of no use, so that a flood can be slowed."""
+        if self.executor.name_of(caller[0]) is None:
+            return False
+        if isinstance(message, Bundle):
+            if message.caller != caller:
+                raise ProtocolError("a bundle came from another session than its own")
+            if self.executor.sessions.standing(message) is not Standing.PAST:
+                return self.pool.add(message)
+            for reply in self.executor.sessions.replies_to(message):
+                self.outbox.send(caller, reply)
+            return False
+        if self.replica.votes:
+            if isinstance(message, m.Query):
+                self.reads.add(caller, message, self.replica.ordering.commit_mark)
+            else:
+                self.endorser.on_request(self.epochs.notary, caller, message)
+        return True
+
+    def validated(self, job: Validation, passed: bool) -> None:
+        self.endorser.on_validated(self.epochs.notary if self.replica.votes else None, job, passed)
+
+    def resign(self) -> None:
+        """Ask to be replaced whenever this replica is the primary."""
+        self.replica.resigning = self._needs_review = True
+
+    def admits(self, public_key: bytes) -> bool:
+        return (
+            self.executor.name_of(public_key) is not None
+            or public_key in self.epochs.current.by_key
+        )
+
+    # Output
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `advance` has more to do without further input."""
+        return self.outbox.can_release or self._machine.is_busy
+
+    def advance(self, now: float) -> None:
+        """Do a bounded amount of what the input and the disk have made possible."""
+        outbox = self.outbox
+        while outbox.can_release:
+            self._on_own_promise(outbox.release(), now)
+        budget = self.limits.batch_bytes
+        while budget > 0 and (work := self._machine.step()):
+            budget -= work
+        if self._needs_review:
+            self._needs_review = False
+            self._review(now)
+        if self.pool.has_due:
+            self._propose(now)
+        if self.reads.waiting and self._is_current and self.replica.votes:
+            self.reads.answer(self.replica.ordering.commit_mark)
+        if budget > 0 and self._catch_up.heights:
+            self._catch_up.poll(now, self.replica.suspicion.timeout_s, self._needs_snapshot)
+
+    @property
+    def _is_current(self) -> bool:
+        return self.executor.epoch == self.epochs.current.epoch and self.executor.has_state
+
+    @property
+    def _needs_snapshot(self) -> bool:
+        """Whether some certificate on the way is by a committee that this replica never knew."""
+        between = range(self.executor.epoch, self.epochs.current.epoch)
+        return not self.executor.has_state or any(e not in self.epochs.notaries for e in between)
+
+    def _review(self, now: float) -> None:
+        self.replica.review(now)
+        ordering = self.replica.ordering
+        view = (self.epochs.current.epoch, ordering.view)
+        if ordering.active and view != self._noticed_view:
+            self._noticed_view = view
+            for caller in self._callers:
+                self._notify(caller)
+
+    def _notify(self, caller: Caller) -> None:
+        executed = self._callers[caller] = self.backlog.executed
+        notice = m.Notice(self.epochs.current.epoch, self.replica.ordering.view, executed)
+        self.outbox.send(caller, notice)
+
+    def _propose(self, now: float) -> None:
+        ordering, limits = self.replica.ordering, self.limits
+        while self.pool.has_due and ordering.may_propose and self._is_current:
+            # Beside a slot in flight, a small batch costs more than waiting to let it grow.
+            is_ripe = (
+                ordering.in_flight == 0
+                or self.pool.due_bytes >= limits.batch_bytes // 16
+                or now - self._proposed_at >= max(self.peers.round_trip_s / 4, limits.tick_s / 2)
+            )
+            if not is_ripe:
+                return
+            self._proposed_at = now
+            ordering.propose(now + self._wall_offset_s)
+
+    # Consensus
+
+    def _on_vote(self, message: Wire, now: float) -> None:
+        replica = self.replica
+        if isinstance(message, m.Prepare):
+            replica.ordering.on_prepare(message)
+        elif isinstance(message, m.Commit):
+            replica.ordering.on_commit(message)
+        elif isinstance(message, m.PrePrepare):
+            replica.ordering.on_pre_prepare(message, now + self._wall_offset_s)
+        elif isinstance(message, m.Checkpoint):
+            if stable := replica.checkpoints.on_checkpoint(message):
+                self._on_stable(stable)
+        elif isinstance(message, m.ViewChange):
+            replica.on_view_change(message)
+            self._needs_review = True
+        elif isinstance(message, m.NewView):
+            replica.on_new_view(message)
+            self._needs_review = True
+
+    def _on_own_promise(self, message: Wire, now: float) -> None:
+        vote = message.prepare if isinstance(message, m.PrePrepare) else message
+        if isinstance(vote, Vote) and vote.epoch == self.epochs.current.epoch:
+            if isinstance(vote, m.NewView):
+                self.replica.on_own_new_view(vote)
+            else:
+                self._on_vote(vote, now)
+
+    def _on_status(self, sender: int, status: m.Status, now: float) -> None:
+        epoch, peer = self.epochs.current.epoch, self.peers.by_id.get(sender)
+        may_resend = peer is None or now >= peer.resend_after
+        if status.epoch < epoch and may_resend:
+            for proof in self.epochs.proofs_since(status.epoch):
+                self.outbox.send(sender, proof)
+        if peer is None:
+            return
+        previous = peer.status
+        self.peers.on_status(peer, status, now)
+        self._catch_up.heights[sender] = status.executed
+        self._needs_review = self._needs_review or status.suspects or not status.active
+        if may_resend:
+            size = self.replica.resend(sender, status, previous) if status.epoch == epoch else 0
+            pause = self.limits.status_interval_s / 2 + self.limits.transfer_s(size)
+            peer.resend_after = now + pause
+
+    # Checkpoints and epochs
+
+    def _on_own_checkpoint(self, epoch: int, sequence: int, state: m.CheckpointState) -> None:
+        self._audit.on_own(sequence, state.digest)
+        replica = self.replica
+        is_open = epoch == replica.committee.epoch and sequence > replica.checkpoints.sequence
+        if replica.votes and is_open:
+            vote = self.epochs.notary.sign(m.Checkpoint, 0, sequence, state.digest, state)
+            self.outbox.promise(vote)
+        for stable in (*self.epochs.proofs_since(epoch), replica.checkpoints.stable):
+            if stable is not None:
+                self._machine.certify(stable)
+
+    def _on_stable(self, stable: m.Stable) -> None:
+        """Takes a trusted checkpoint of the current epoch."""
+        if self.epochs.follow(stable):
+            self.outbox.persist(stable)
+            self._audit.on_certified(stable.sequence, stable.certificate.digest)
+            resigning = self.replica.resigning
+            self._start_epoch()
+            self.replica.resigning = resigning
+            self.outbox.milestones.append(EpochStarted(self.epochs.current))
+            for to in (None, *self._callers):
+                self.outbox.send(to, stable)
+        else:
+            self.replica.on_stable(stable)
+        self._machine.certify(stable)
+
+    def _start_epoch(self) -> None:
+        committee = self.epochs.current
+        self.peers.set_committee(committee)
+        heights = self._catch_up.heights
+        self._catch_up.heights = {id: heights[id] for id in heights if id in committee.by_id}
+        self.pool.forget_proposals()
+        self._needs_review = True
+        self.replica = Replica(
+            self.id,
+            self._votes,
+            self.epochs.notary,
+            self.limits,
+            self.outbox,
+            self.backlog,
+            self.pool,
+            self.peers,
+            self.dossier,
+            self._audit,
+        )
+
+    # Catch-up and restart
+
+    def _on_catch_up(self, sender: int, message: Wire, now: float) -> None:
+        if isinstance(message, m.Fetch):
+            self.outbox.send(sender, serve_fetch(message, self.archive, self.backlog, self.limits))
+        elif isinstance(message, m.FetchChunk):
+            self.outbox.send(sender, serve_chunk(message, self.archive, self.limits))
+        elif isinstance(message, m.Decisions):
+            self._catch_up.on_decisions(sender, message, now)
+        elif isinstance(message, m.CertifiedSnapshot):
+            self._catch_up.on_offer(sender, message, now)
+        elif isinstance(message, m.Chunk) and (
+            snapshot := self._catch_up.on_chunk(sender, message, now)
+        ):
+            self.outbox.persist(snapshot)
+            self._machine.restore(snapshot.manifest)
+            self.outbox.milestones.append(Restored(snapshot.manifest.sequence))
+            if snapshot.stable.certificate.epoch == self.epochs.current.epoch:
+                self._on_stable(snapshot.stable)
+
+    def _recover(self, origin: Origin, records: list[Record], is_new: bool) -> None:
+        for record in records:
+            if isinstance(record, Origin):
+                self.epochs.adopt(record.committee)
+            elif isinstance(record, m.Stable):
+                self.epochs.follow(record)
+            elif isinstance(record, m.Evidence):
+                self.dossier.recover(record)
+        if is_new or origin.committee.epoch > self.epochs.current.epoch:
+            self.outbox.persist(origin)
+            self.epochs.adopt(origin.committee)
+        if snapshot := self.archive.snapshot:
+            self._machine.restore(snapshot.manifest)
+        self._start_epoch()
+        self.replica.recover(records)
+        while self._machine.step():
+            self.outbox.messages.clear()
+        self.outbox.milestones.clear()
+        self.outbox.exceptions.clear()

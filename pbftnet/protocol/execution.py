@@ -1,0 +1,193 @@
+"""Running decided batches against the replicated state."""
+
+from collections.abc import Callable
+from typing import Any
+
+from blake3 import blake3
+from msgspec import Struct
+
+from pbftnet.errors import Refused
+from pbftnet.protocol.application import Application, Context
+from pbftnet.protocol.bundles import Batch, Bundle, Mode, endorsed_digest
+from pbftnet.protocol.calls import MALFORMED, Invoker, Outcome, all_failed, collect
+from pbftnet.protocol.certificates import Certificate, Kind, Notary, Signer
+from pbftnet.protocol.encoding import encode, hash_bytes
+from pbftnet.protocol.limits import Limits
+from pbftnet.protocol.membership import Membership, read_consent
+from pbftnet.protocol.messages import Cause, Failure, Reply, Results
+from pbftnet.protocol.outbox import Outbox
+from pbftnet.protocol.records import Decided, Origin
+from pbftnet.protocol.sessions import Remembered, Sessions, Standing
+from pbftnet.protocol.values import decode_values
+
+_NOT_ENDORSED = Failure(
+    Cause.NOT_ENDORSED, "this request needs a quorum's endorsement; submit it with endorse=True"
+)
+_STALE = Failure(Cause.STALE_ENDORSEMENT, "the members changed after this request was endorsed")
+_KEY_REUSED = Failure(Cause.REFUSED, "that idempotency key was used for another request")
+_EXPIRED = Failure(Cause.SESSION_EXPIRED, "")
+
+
+class Ledger(Struct, array_like=True):
+    """The replicated state other than the application's and the sessions."""
+
+    membership: Membership
+    sequence: int = 0
+    timestamp_ms: int = 0
+    index: int = 0
+    history: bytes = bytes(32)
+
+
+class Executor:
+    def __init__(
+        self, app: Application, origin: Origin, signer: Signer, limits: Limits, outbox: Outbox
+    ) -> None:
+        self.app = app
+        self._signer = signer
+        self._limits = limits
+        self._outbox = outbox
+        self._invoker = Invoker(outbox.exceptions)
+        self._validates = type(app).needs_validation is not Application.needs_validation
+        clients = {key: name for name, key in sorted(origin.clients.items())}
+        self.ledger = Ledger(Membership(origin.committee, clients))
+        self.sessions = Sessions(limits)
+
+    @property
+    def epoch(self) -> int:
+        return self.ledger.membership.committee.epoch
+
+    @property
+    def has_state(self) -> bool:
+        """False for a newcomer, until it has been sent a snapshot."""
+        return self.ledger.sequence >= self.ledger.membership.committee.start
+
+    def name_of(self, client: bytes) -> str | None:
+        return self.ledger.membership.name_of(client)
+
+    def execute(self, certificate: Certificate, batch: Batch) -> tuple[Decided, list[Bundle]]:
+        """Returns the record, and those bundles that were not out of turn."""
+        ledger = self.ledger
+        ledger.sequence = certificate.sequence
+        ledger.timestamp_ms = max(ledger.timestamp_ms, batch.timestamp_ms)
+        history = blake3(ledger.history + batch.digest)
+        ran: list[tuple[str, int | tuple[int, ...]]] = []
+        taken = []
+        for bundle in batch.bundles:
+            name, standing = self.name_of(bundle.client), self.sessions.standing(bundle)
+            positions: int | tuple[int, ...] = 0
+            if name is not None and standing is Standing.EXPIRED:
+                refusal = Reply(bundle.first, all_failed(1, _EXPIRED), full=False)
+                self._outbox.send(bundle.caller, refusal)
+                taken.append(bundle)
+            elif name is not None and standing is Standing.DUE:
+                taken.append(bundle)
+                room = self.sessions.begin(bundle, ledger.sequence)
+                if room > 0:
+                    results, positions = self._run(bundle, name, room)
+                    reply = self.sessions.finish(bundle, Reply(bundle.first, results, full=False))
+                    history.update(encode(results.failures)).update(results.body)
+                    self._outbox.send(bundle.caller, reply)
+                    if bundle.mode is Mode.APPROVE:
+                        self._close_removed_accounts()
+            ran.append((name or "", positions))
+        ledger.history = history.digest()
+        return Decided(certificate, ledger.timestamp_ms, ledger.index, tuple(ran)), taken
+
+    def query(self, client: bytes, body: bytes, count: int, room: int) -> Results:
+        try:
+            requests = decode_values(body, count)
+        except ValueError:
+            return all_failed(count, MALFORMED)
+        context = self._contexts(client, self.name_of(client) or "")(self.ledger.index)
+        call, query = self._invoker.call, self.app.query
+        return collect(lambda _, request: call(query, request, context), requests, room)
+
+    def _run(self, bundle: Bundle, name: str, room: int) -> tuple[Results, int | tuple[int, ...]]:
+        if bundle.mode is Mode.QUERY:
+            return self.query(bundle.client, bundle.body, bundle.count, room), 0
+        try:
+            requests = decode_values(bundle.body, bundle.count)
+        except ValueError:
+            return all_failed(bundle.count, MALFORMED), 0
+        if refusal := self._judge_endorsement(bundle):
+            return all_failed(bundle.count, refusal), 0
+        if bundle.mode is Mode.APPROVE:
+            return collect(lambda _, value: self._approve(bundle.client, value), requests, room), 0
+
+        ledger, context = self.ledger, self._contexts(bundle.client, name)
+        call, execute = self._invoker.call, self.app.execute
+        before = ledger.index
+
+        def apply(_: int, request: Any) -> Outcome:
+            ledger.index += 1
+            return call(execute, request, context(ledger.index))
+
+        if not (bundle.idempotency_keys or self._validates):
+            results = collect(apply, requests, room)
+            return results, results.count
+
+        applied = []
+
+        def guarded(position: int, request: Any) -> Outcome:
+            index = ledger.index
+            outcome = self._guard(bundle, position, request, apply)
+            if ledger.index > index:
+                applied.append(position)
+            return outcome
+
+        results = collect(guarded, requests, room)
+        return results, results.count if ledger.index - before == results.count else tuple(applied)
+
+    def _guard(
+        self, bundle: Bundle, position: int, request: Any, apply: Callable[[int, Any], Outcome]
+    ) -> Outcome:
+        try:
+            if bundle.endorsement is None and self.app.needs_validation(request):
+                return _NOT_ENDORSED
+            key = bundle.idempotency_keys.get(position)
+            digest = b"" if key is None else hash_bytes(self._invoker.encode(request))
+        except Exception as error:
+            return self._invoker.failure(error)
+        if key is None:
+            return apply(position, request)
+        if remembered := self.sessions.recall(bundle.client, key):
+            return remembered.outcome if remembered.request_digest == digest else _KEY_REUSED
+        outcome = apply(position, request)
+        self.sessions.remember(bundle.client, key, Remembered(digest, outcome))
+        return outcome
+
+    def _judge_endorsement(self, bundle: Bundle) -> Failure | None:
+        endorsement = bundle.endorsement
+        if endorsement is None:
+            return _NOT_ENDORSED if bundle.mode is Mode.APPROVE else None
+        if endorsement.epoch != self.epoch:
+            return _STALE
+        notary = Notary(self.ledger.membership.committee, self._signer)
+        is_valid = (
+            bundle.count == 1
+            and endorsement.digest == endorsed_digest(bundle.client, bundle.mode, bundle.body)
+            and notary.is_valid(endorsement, Kind.ENDORSEMENT)
+        )
+        return None if is_valid else _NOT_ENDORSED
+
+    def _approve(self, client: bytes, value: Any) -> Outcome:
+        try:
+            approval = self.ledger.membership.approve(
+                client, read_consent(value), self._limits.approvals_per_member
+            )
+        except Refused as refusal:
+            return Failure(Cause.REFUSED, str(refusal))
+        return encode(approval)
+
+    def _close_removed_accounts(self) -> None:
+        for client in self.sessions.accounts:
+            if self.name_of(client) is None:
+                self.sessions.close_account(client)
+
+    def _contexts(self, client: bytes, name: str) -> Callable[[int], Context]:
+        ledger = self.ledger
+        committee = ledger.membership.committee
+        member = committee.by_key.get(client)
+        id = member.id if member else None
+        sequence, timestamp = ledger.sequence, ledger.timestamp_ms / 1000
+        return lambda index: Context(name, id, sequence, index, timestamp, committee)

@@ -1,0 +1,109 @@
+"""The replicated state machine: execution in slot order, paused for snapshots."""
+
+from collections.abc import Callable
+
+from pbftnet.errors import StorageError
+from pbftnet.protocol.backlog import Backlog
+from pbftnet.protocol.certificates import Certificate
+from pbftnet.protocol.execution import Executor
+from pbftnet.protocol.limits import Limits
+from pbftnet.protocol.messages import CertifiedSnapshot, CheckpointState, Manifest, Stable
+from pbftnet.protocol.pool import Pool
+from pbftnet.protocol.records import Archive
+from pbftnet.protocol.snapshots import SnapshotWriter, restore
+
+_SNAPSHOT_SPACING = 4
+"""The log grows to this many times the last snapshot first, so its cost per request is constant."""
+
+
+class Machine:
+    def __init__(
+        self,
+        executor: Executor,
+        backlog: Backlog,
+        pool: Pool,
+        archive: Archive,
+        limits: Limits,
+        on_checkpoint: Callable[[int, int, CheckpointState], None],
+    ) -> None:
+        """`on_checkpoint` takes the epoch that the slot was in, its sequence and the state."""
+        self._executor = executor
+        self._backlog = backlog
+        self._pool = pool
+        self._archive = archive
+        self._limits = limits
+        self._on_checkpoint = on_checkpoint
+        self._writer: SnapshotWriter | None = None
+        self._slot_epoch = 0
+        self._latest: Manifest | None = None
+        self._uncertified: dict[int, Manifest] = {}
+        self._log_bytes = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._writer is not None or self._next_certificate() is not None
+
+    def step(self) -> int:
+        """Execute one batch or write one chunk. Returns a measure of the work, 0 for none."""
+        if self._writer is not None:
+            if manifest := self._writer.step():
+                self._writer, self._latest, self._log_bytes = None, manifest, 0
+                self._uncertified[manifest.sequence] = manifest
+                self._checkpoint()
+            return self._limits.chunk_bytes
+        certificate = self._next_certificate()
+        if certificate is None:
+            return 0
+        sequence, limits = certificate.sequence, self._limits
+        batch = self._backlog.batch(sequence, certificate.digest)
+        if batch is None:
+            raise StorageError(f"the log has lost the batch of sequence number {sequence}")
+        decided, taken = self._executor.execute(certificate, batch)
+        if not self._archive.has_decision(sequence):
+            self._archive.append(decided)
+        self._backlog.advance(sequence)
+        self._pool.on_executed(sequence, taken)
+
+        work = batch.size + limits.slot_weight_bytes
+        self._log_bytes += work
+        self._slot_epoch = certificate.epoch
+        ends_epoch = self._executor.epoch != certificate.epoch
+        if ends_epoch or sequence % limits.checkpoint_interval == 0:
+            spacing = _SNAPSHOT_SPACING * self._latest.size if self._latest else 0
+            if ends_epoch or self._log_bytes >= max(spacing, limits.snapshot_after_bytes):
+                self._writer = SnapshotWriter(self._executor, self._archive, limits)
+            else:
+                self._checkpoint()
+        return work
+
+    def certify(self, stable: Stable) -> None:
+        """A stable checkpoint vouches for the latest snapshot before it."""
+        sequence = stable.state.snapshot_sequence
+        manifest = self._uncertified.get(sequence)
+        if manifest is not None and manifest.digest == stable.state.snapshot_digest:
+            self._archive.append(CertifiedSnapshot(stable, manifest))
+            self._uncertified = {s: m for s, m in self._uncertified.items() if s > sequence}
+
+    def restore(self, manifest: Manifest) -> None:
+        restore(self._executor, self._archive, manifest, self._limits)
+        self._writer, self._latest, self._log_bytes = None, manifest, 0
+        self._uncertified.clear()
+        self._backlog.advance(manifest.sequence)
+        self._pool.forget_proposals()
+
+    def _next_certificate(self) -> Certificate | None:
+        if self._archive.has_decision(self._backlog.executed + 1):
+            replayed = self._archive.decision(self._backlog.executed + 1)
+            return replayed.certificate if replayed else None
+        return self._backlog.next_certificate(self._executor.epoch)
+
+    def _checkpoint(self) -> None:
+        ledger, latest = self._executor.ledger, self._latest
+        ends_epoch = self._executor.epoch != self._slot_epoch
+        state = CheckpointState(
+            ledger.history,
+            latest.sequence if latest else 0,
+            latest.digest if latest else b"",
+            ledger.membership.committee.members if ends_epoch else (),
+        )
+        self._on_checkpoint(self._slot_epoch, ledger.sequence, state)

@@ -1,0 +1,215 @@
+"""The protocol's archive on a disk: records in the log, indexed, and snapshots in files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from pbftnet.errors import StorageError
+from pbftnet.protocol.bundles import Batch
+from pbftnet.protocol.encoding import encode
+from pbftnet.protocol.limits import Limits
+from pbftnet.protocol.messages import CertifiedSnapshot, Evidence, Stable
+from pbftnet.protocol.records import Accepted, Decided, Origin, Prepared, Record, StoredBatch
+from pbftnet.storage.disk import Disk
+from pbftnet.storage.log import Log, Place, numbered, segment_name
+
+_SNAPSHOT = "snapshot-"
+_decode: Callable[[Any], Record] = msgspec.msgpack.Decoder(Record).decode
+
+
+def _snapshot_name(sequence: int) -> str:
+    return f"{_SNAPSHOT}{sequence:020d}"
+
+
+@dataclass
+class Sync:
+    """The slow part of a flush. `run` may be called in another thread."""
+
+    disk: Disk
+    position: int
+    size: int
+    files: list[str]
+    has_new_names: bool
+    obsolete: list[str]
+
+    def run(self) -> None:
+        for name in self.files:
+            self.disk.sync(name)
+        if self.has_new_names:
+            self.disk.sync_names()
+        for name in self.obsolete:
+            self.disk.delete(name)
+            # One at a time, so that a crash leaves no gap between segments.
+            self.disk.sync_names()
+
+
+@dataclass
+class _Segment:
+    last_sequence: int = 0
+    batches: list[tuple[int, bytes]] = field(default_factory=list)
+    decisions: list[int] = field(default_factory=list)
+
+
+class Store:
+    """Keeps the last two certified snapshots, and the log since the older one.
+
+    The older one lets a transfer finish, and spares a replica that is just behind from needing one.
+    """
+
+    def __init__(self, disk: Disk, secret: bytes, limits: Limits) -> None:
+        self._disk = disk
+        self._log = Log(disk, secret)
+        self._limits = limits
+        self.appended = self.synced = 0
+        self.snapshot: CertifiedSnapshot | None = None
+        self._batches: dict[tuple[int, bytes], Place] = {}
+        self._decisions: dict[int, Place] = {}
+        self._segments = {start: _Segment() for start in self._log.starts}
+        self._lasting: dict[object, bytes] = {}
+        """The records that no snapshot replaces. Each segment starts with a copy."""
+        self._snapshots = set(numbered(disk, _SNAPSHOT))
+        self._unsynced_snapshots: set[int] = set()
+        self._unsynced_snapshot_bytes = 0
+        self._has_new_names = False
+        self._kept_after = 0
+
+    def recover(self) -> list[Record]:
+        records: list[Record] = []
+        starts = iter([*self._log.starts[1:], float("inf")])
+        segment, end = self._segments[self._log.starts[0]], next(starts)
+        for place, entry in self._log.recover():
+            while place.offset > end:
+                segment, end = self._segments[int(end)], next(starts)
+            record = _decode(entry)
+            self._index(record, entry, place, segment)
+            if not isinstance(record, StoredBatch | Decided):
+                records.append(record)
+        if self._log.starts[0] > 0 and self.snapshot is None:
+            raise StorageError(
+                "the start of the log is missing. Replace this node with `pbftnet member replace`."
+            )
+        # A crash may have left the last segment without its copy of these.
+        for lasting in self._lasting.values():
+            self._log.append(lasting)
+        return records
+
+    def append(self, record: Record) -> None:
+        entry = encode(record)
+        self._index(record, entry, self._log.append(entry), self._segments[self._log.starts[-1]])
+        self.appended += 1
+
+    def has_batch(self, sequence: int, digest: bytes) -> bool:
+        return (sequence, digest) in self._batches
+
+    def batch(self, sequence: int, digest: bytes) -> Batch | None:
+        record = self._read(self._batches.get((sequence, digest)))
+        if not isinstance(record, StoredBatch):
+            return None
+        if record.batch.digest != digest:
+            raise StorageError(f"the log's copy of batch {sequence} is damaged")
+        return record.batch
+
+    def has_decision(self, sequence: int) -> bool:
+        return sequence in self._decisions
+
+    def decision(self, sequence: int) -> Decided | None:
+        record = self._read(self._decisions.get(sequence))
+        return record if isinstance(record, Decided) else None
+
+    def begin_snapshot(self, sequence: int) -> None:
+        self._disk.truncate(_snapshot_name(sequence), 0)
+        self._snapshots.add(sequence)
+        self._has_new_names = True
+
+    def extend_snapshot(self, sequence: int, chunk: bytes) -> None:
+        self._disk.append(_snapshot_name(sequence), chunk)
+        self._unsynced_snapshots.add(sequence)
+        self._unsynced_snapshot_bytes += len(chunk)
+
+    def read_snapshot(self, sequence: int, offset: int, size: int) -> bytes:
+        name = _snapshot_name(sequence)
+        if sequence not in self._snapshots or offset >= self._disk.size(name):
+            return b""
+        return self._disk.read(name, offset, size)
+
+    @property
+    def unsynced_bytes(self) -> int:
+        return self._log.unwritten_bytes + self._unsynced_snapshot_bytes
+
+    def flush(self) -> Sync:
+        """Write all that was appended. Run the result, then call `on_synced`, one at a time."""
+        log, size = self._log, self.unsynced_bytes
+        files = [_snapshot_name(sequence) for sequence in sorted(self._unsynced_snapshots)]
+        has_new_names = self._has_new_names or log.segment_bytes == 0
+        self._unsynced_snapshots, self._unsynced_snapshot_bytes = set(), 0
+        self._has_new_names = False
+        files.append(log.write())
+        sync = Sync(self._disk, self.appended, size, files, has_new_names, self._take_obsolete())
+        if log.segment_bytes >= self._limits.segment_bytes:
+            log.begin_segment()
+            self._segments[log.starts[-1]] = _Segment()
+            for lasting in self._lasting.values():
+                log.append(lasting)
+        return sync
+
+    def on_synced(self, sync: Sync) -> None:
+        self._log.seal()
+        self.synced = sync.position
+
+    def _read(self, place: Place | None) -> Record | None:
+        try:
+            return None if place is None else _decode(self._log.read(place))
+        except msgspec.DecodeError:
+            raise StorageError(f"the log is damaged at {place}") from None
+
+    def _index(
+        self, record: Record, entry: bytes | memoryview, place: Place, segment: _Segment
+    ) -> None:
+        if isinstance(record, Accepted):
+            sequence = record.sequence
+        elif isinstance(record, Prepared):
+            sequence = record.certificate.sequence
+        elif isinstance(record, StoredBatch):
+            sequence = record.sequence
+            self._batches[sequence, record.digest] = place
+            segment.batches.append((sequence, record.digest))
+        elif isinstance(record, Decided):
+            sequence = record.certificate.sequence
+            self._decisions[sequence] = place
+            segment.decisions.append(sequence)
+        else:
+            self._lasting[_subject(record)] = bytes(entry)
+            if isinstance(record, CertifiedSnapshot) and record != self.snapshot:
+                self._kept_after = self.snapshot.manifest.sequence if self.snapshot else 0
+                self.snapshot = record
+            return
+        segment.last_sequence = max(segment.last_sequence, sequence)
+
+    def _take_obsolete(self) -> list[str]:
+        if self.snapshot is None:
+            return []
+        kept, starts = (self._kept_after, self.snapshot.manifest.sequence), self._log.starts
+        stale = sorted(s for s in self._snapshots if s < kept[1] and s != kept[0])
+        self._snapshots.difference_update(stale)
+        names = [_snapshot_name(sequence) for sequence in stale]
+        while len(starts) > 1 and self._segments[starts[0]].last_sequence <= self._kept_after:
+            segment = self._segments.pop(starts[0])
+            for key in segment.batches:
+                self._batches.pop(key, None)
+            for sequence in segment.decisions:
+                self._decisions.pop(sequence, None)
+            names.append(segment_name(starts.pop(0)))
+        return names
+
+
+def _subject(record: Record) -> object:
+    """A lasting record replaces the one before it on the same subject."""
+    if isinstance(record, Origin):
+        return "origin", record.committee.epoch
+    if isinstance(record, Stable) and record.state.successor:
+        return "epoch", record.certificate.epoch
+    if isinstance(record, Evidence):
+        return "evidence", record.votes[0].signer
+    return type(record)
