@@ -26,8 +26,16 @@ from pbftnet_chain.errors import (
     StoreError,
     Unconfirmed,
 )
-from pbftnet_chain.keys import ChainKey, create_key, load_member_key, member_key_path, recover
+from pbftnet_chain.keys import (
+    ChainKey,
+    PasswordNeeded,
+    create_key,
+    load_member_key,
+    member_key_path,
+    recover,
+)
 from pbftnet_chain.meta import ChainView, Meta, ModelRecord, Reputation, Role
+from pbftnet_chain.publishing import publish_task, read_model_file, read_task_file
 from pbftnet_chain.rounds import (
     Funds,
     Phase,
@@ -62,6 +70,7 @@ __all__ = [
     "ModelRecord",
     "ModelStore",
     "OutOfFunds",
+    "PasswordNeeded",
     "Phase",
     "Receipt",
     "Reputation",
@@ -92,6 +101,9 @@ __all__ = [
     "open_store",
     "parse_address",
     "parse_amount",
+    "publish_task",
+    "read_model_file",
+    "read_task_file",
     "recover",
     "sign_handover",
     "store_at",

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from pbftnet import Config, ConfigError, validate_table
+from pbftnet import Config, ConfigError
 from pbftnet_chain.client import open_chain
 from pbftnet_chain.meta import Meta
 from pbftnet_chain.settings import ChainSettings
@@ -28,16 +28,16 @@ def open_store(
     return store_at(_settings(source).store, user=user)
 
 
-async def discover(rpc: str, meta: str, *, path: Path = Path("pbftnet.toml")) -> Config:
-    """The present committee, for `pbftnet.connect`. Nothing is written; keys are beside `path`."""
-    settings = validate_table({"rpc": rpc, "meta": meta}, ChainSettings, source="the chain")
-    async with open_meta(settings) as contract:
-        table = {
-            "rpc": rpc,
-            "meta": contract.address,
-            "chain_id": contract.chain.id,
-        }
-        return Config(path.absolute(), (await contract.view()).committee, chain=table)
+async def discover(rpc: str | None, meta: str, *, path: Path = Path("pbftnet.toml")) -> Config:
+    """The present committee, for `pbftnet.connect`. Nothing is written; keys are beside `path`.
+
+    With no `rpc`, it asks $PBFTNET_RPC or else the local devnet.
+    """
+    given = {"rpc": rpc} if rpc else {}
+    async with open_meta(ChainSettings.parse({}, source="the chain", meta=meta, **given)) as found:
+        await found.check()
+        table = given | await found.coordinates()
+        return Config(path.absolute(), (await found.view()).committee, chain=table)
 
 
 def _settings(source: Config | ChainSettings) -> ChainSettings:

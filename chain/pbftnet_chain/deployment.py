@@ -2,7 +2,7 @@
 
 from pbftnet import Config, ConfigError, load_config, update_config
 from pbftnet_chain.client import Chain, open_chain
-from pbftnet_chain.keys import ChainKey, create_key, load_member_key, member_key_path
+from pbftnet_chain.keys import ChainKey, Loader, create_key, load_member_key, member_key_path
 from pbftnet_chain.meta import Meta
 from pbftnet_chain.settings import ChainSettings
 
@@ -29,15 +29,14 @@ async def deploy(
         if chain.is_devnet:
             for account in {payer.address, *(m.account for m in config.committee.members)} - {""}:
                 await chain.fund(account)
-        first_block = await chain.confirmed_number()
         meta = await Meta.deploy(chain, payer, config.committee, **rules)
+        recorded = await meta.coordinates()
     given = {name: value for name, value in {"rpc": rpc, "store": store}.items() if value}
-    table = given | {"chain_id": chain.id, "meta": meta.address, "first_block": first_block}
-    update_config(config.path, chain=table)
+    update_config(config.path, chain=given | recorded)
     return load_config(config.path)
 
 
-def local_member_keys(config: Config) -> list[ChainKey]:
+def local_member_keys(config: Config, load: Loader = ChainKey.load) -> list[ChainKey]:
     """The chain keys of the members who are run from this folder; at least one."""
     ids = [id for id in config.committee.by_id if member_key_path(config, id).exists()]
     if not ids:
@@ -45,7 +44,7 @@ def local_member_keys(config: Config) -> list[ChainKey]:
             f"there is no member's chain key in {config.folder / 'keys'}. "
             "Run this in a member's folder, or name a key with --key."
         )
-    return [load_member_key(config, id) for id in ids]
+    return [load_member_key(config, id, load) for id in ids]
 
 
 async def _refuse_second_deployment(config: Config, chain: Chain) -> None:

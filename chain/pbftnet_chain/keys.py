@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -39,6 +41,8 @@ class ChainKey:
     @classmethod
     def load(cls, path: str | os.PathLike[str], password: str | None = None) -> Self:
         """A keystore's password is `password`, or else $PBFTNET_KEYSTORE_PASSWORD."""
+        if re.fullmatch(r"(0x)?[0-9a-fA-F]{64}", str(path)):
+            raise ConfigError("give the path of a key file, never the key itself.")
         try:
             with Path(path).open("rb") as file:
                 content = json.loads(file.read(MAX_KEY_FILE_BYTES))
@@ -78,6 +82,9 @@ class ChainKey:
         return bytes(Account.sign_transaction(fields, self._key).raw_transaction)
 
 
+Loader = Callable[[Path], ChainKey]
+
+
 def recover(digest: bytes, signature: object) -> str | None:
     """The signer's address as a contract would find it, or None if that is no signature."""
     if not isinstance(signature, bytes) or len(signature) != 65 or signature[64] not in (27, 28):
@@ -93,16 +100,16 @@ def member_key_path(config: Config, id: int) -> Path:
     return config.node_key_path(id).with_suffix(".chain.json")
 
 
-def create_key(path: str | os.PathLike[str]) -> str:
-    """Make a chain key and give its address. It is encrypted if the password variable is set."""
+def create_key(path: str | os.PathLike[str], password: str | None = None) -> str:
+    """Make a chain key and give its address. A password, or the variable, encrypts it."""
     key = ChainKey.generate()
-    key.save(path, os.environ.get(PASSWORD_VARIABLE) or None)
+    key.save(path, password or os.environ.get(PASSWORD_VARIABLE) or None)
     return key.address
 
 
-def load_member_key(config: Config, id: int) -> ChainKey:
+def load_member_key(config: Config, id: int, load: Loader = ChainKey.load) -> ChainKey:
     path = member_key_path(config, id)
-    key = ChainKey.load(path)
+    key = load(path)
     member = config.committee.by_id.get(id)
     if member and member.account and member.account.lower() != key.address.lower():
         raise ConfigError(

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from pbftnet import Committee, ConfigError, Member
 from pbftnet_chain.abi import Contract, artefact
 from pbftnet_chain.cid import split_cid
-from pbftnet_chain.client import Chain
+from pbftnet_chain.client import Chain, check_chain_id
 from pbftnet_chain.errors import Reverted
 from pbftnet_chain.keys import ChainKey
 from pbftnet_chain.statements import admissions_digest, member_fields
@@ -18,6 +18,7 @@ from pbftnet_chain.task_settings import TaskSettings
 from pbftnet_chain.transactions import Receipt, Transaction
 from pbftnet_chain.units import ONE, parse_address, to_fixed
 
+VERSION = 1
 NOBODY = "0x" + "00" * 20
 MAX_ADMISSIONS = 128
 
@@ -74,6 +75,21 @@ class Meta:
         code = artefact("Meta").code + artefact("Meta").entries["constructor"].encode(arguments)
         return cls(chain, str((await Transaction(chain, key, None, code).send()).created))
 
+    async def check(self) -> None:
+        """Raises unless the RPC address serves the right chain, with a meta contract here."""
+        await check_chain_id(self.chain)
+        try:
+            version = await self.contract.read("VERSION", confirmed=False)
+        except Reverted:
+            raise ConfigError(f"the contract at {self.address} is no meta contract.") from None
+        if version != VERSION:
+            raise ConfigError(f"{self.address} is from a later pbftnet. Upgrade to use it.")
+
+    async def coordinates(self) -> dict[str, object]:
+        """What a [chain] table needs to find this contract."""
+        first_block = await self.contract.read("firstBlock", confirmed=False)
+        return {"chain_id": self.chain.id, "meta": self.address, "first_block": first_block}
+
     async def view(self, *, confirmed: bool = True) -> ChainView:
         id, epoch, view, fields = await self.contract.read("getCommittee", confirmed=confirmed)
         members = tuple(
@@ -128,7 +144,7 @@ class Meta:
         for start in range(0, len(moves), MAX_ADMISSIONS):
             batch = moves[start : start + MAX_ADMISSIONS]
             digest = admissions_digest(self.chain.id, self.address, epoch, batch)
-            signatures = b"".join(key.sign(digest) for key in keys)
+            signatures = b"".join({key.sign(digest) for key in keys})
             await self.contract.send(keys[0], "voteAdmissions", epoch, batch, signatures)
         admitted = await asyncio.gather(
             *(self.is_admitted(a, role, confirmed=False) for a in unique)
@@ -170,6 +186,9 @@ class Meta:
         try:
             while True:
                 await self.contract.send(key, "finishTask", task, confirm=confirm)
+                _, place, _ = await self.contract.read("tasks", task, confirmed=False)
+                if place == 0:
+                    return
         except Reverted as refusal:
             if refusal.reason != "already finished":
                 raise

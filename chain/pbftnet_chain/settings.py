@@ -1,6 +1,7 @@
 """The committee file's [chain] table."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -57,11 +58,14 @@ class ChainSettings(BaseModel):
 
     @classmethod
     def of(cls, config: Config, **changes: object) -> Self:
-        """The [chain] table, then $PBFTNET_RPC and $PBFTNET_STORE, then `changes` but for None."""
-        table = dict(config.chain or {})
-        table |= {key: os.environ[name] for key, name in OVERRIDES.items() if os.environ.get(name)}
-        table |= {key: value for key, value in changes.items() if value is not None}
-        settings = validate_table(table, cls, source=f"{config.path} [chain]")
+        settings = cls.parse(config.chain or {}, source=f"{config.path} [chain]", **changes)
         if is_ipfs(settings.store):
             return settings
         return settings.model_copy(update={"store": str(config.folder / settings.store)})
+
+    @classmethod
+    def parse(cls, table: Mapping[str, object], *, source: str, **changes: object) -> Self:
+        """`table`, then $PBFTNET_RPC and $PBFTNET_STORE, then `changes` but for None."""
+        chosen = {key: os.environ.get(name) or None for key, name in OVERRIDES.items()}
+        layers = (*table.items(), *chosen.items(), *changes.items())
+        return validate_table({k: v for k, v in layers if v is not None}, cls, source=source)

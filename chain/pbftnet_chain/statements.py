@@ -49,6 +49,9 @@ class Settlement:
     def digest(self) -> bytes:
         """What to pass to `ChainKey.sign` and `recover`."""
         cids = (split_cid(self.previous_model), split_cid(self.model), self.verdict_fields)
+        awards = bytes(32)
+        for award in self.awards:
+            awards = _hash("(bytes32,address,int256,uint256)", (awards, *award))
         return _typed_digest(
             self.chain_id,
             self.task,
@@ -57,7 +60,7 @@ class Settlement:
             self.round,
             self.uploads_digest,
             *(_hash("(uint8,bytes32)", cid) for cid in cids),
-            _hash("(address,int256,uint256)[]", self.awards),
+            awards,
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pbftnet import ConfigError
 from pbftnet_chain.abi import Contract
 from pbftnet_chain.cid import join_cid, split_cid
 from pbftnet_chain.errors import Reverted
@@ -59,6 +60,15 @@ class Task:
             SettledRound(round, block, join_cid(*model), _optional_cid(*verdict), spent)
             async for block, (round, model, verdict, spent) in self.contract.events("RoundSettled")
         ]
+
+    async def model(self, round: int | None = None) -> str:
+        """The CID of the newest model, or of the one after `round`; round 0 gives the initial."""
+        if round is None:
+            return (await self.status()).model
+        models = [self.settings.initial_model, *(settled.model for settled in await self.history())]
+        if not 0 <= round < len(models):
+            raise ConfigError(f"round {round} is not settled; {len(models) - 1} rounds are.")
+        return models[round]
 
     async def join(self, key: ChainKey, *, confirm: bool = True) -> Receipt | None:
         """None if it is on the roster already."""

@@ -1,4 +1,4 @@
-"""What a publisher chooses for a task, and the file in which it says so."""
+"""What a publisher chooses for a task."""
 
 import json
 from typing import Annotated, Any, Self
@@ -68,11 +68,6 @@ class TaskTerms(BaseModel):
         if self.escrow > MAX_ESCROW:
             raise ValueError("rounds × budget must be under 2^88 wei")
         return self
-
-
-class TaskFile(TaskTerms):
-    weights: str
-    """A safetensors file of the initial model, relative to the task file."""
 
 
 class TaskSettings(TaskTerms):

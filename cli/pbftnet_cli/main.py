@@ -31,12 +31,14 @@ COMMANDS = {
     "experiment": Command("experiment:experiment", "Try a defence against an attack.", "learner"),
     "devnet": Command("chain:devnet", "Run a local Ethereum chain."),
     "deploy": Command("chain:deploy", "Put the committee's contracts on the chain."),
-    "admit": Command("chain:admit", "Admit a trainer."),
-    "task": Command("task:app", "Publish and follow learning tasks.", "learner"),
+    "admit": Command("chain:admit", "Vote to admit or remove publishers and trainers."),
+    "account": Command("account:app", "Make chain keys, and look at accounts."),
+    "discover": Command("chain:discover", "Write a committee file from the chain."),
+    "task": Command("task:app", "Publish and follow learning tasks."),
     "train": Command("train:train", "Take part in a task as a trainer.", "learner"),
     "claim": Command("chain:claim", "Withdraw what an account has earned."),
     "reputation": Command("chain:reputation", "Show trainers' reputations."),
-    "model": Command("model:app", "Work with a task's models.", "learner"),
+    "model": Command("model:app", "Work with a task's models."),
 }
 
 OPTIONAL_MODULES = {

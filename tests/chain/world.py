@@ -3,12 +3,15 @@
 import contextlib
 import secrets
 
+import pytest
+
 from pbftnet import Committee, Member
 from pbftnet_chain import (
     Award,
     ChainKey,
     ChainSettings,
     Meta,
+    Reverted,
     Role,
     TaskSettings,
     cid_of,
@@ -23,6 +26,10 @@ def make_members(keys, first_id=0):
         Member(id, secrets.token_bytes(32), f"/ip4/127.0.0.1/tcp/{7400 + id}", key.address)
         for id, key in enumerate(keys, first_id)
     )
+
+
+def refused(reason):
+    return pytest.raises(Reverted, match=reason)
 
 
 class World:

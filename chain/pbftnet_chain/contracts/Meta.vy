@@ -79,6 +79,7 @@ DAY: constant(uint256) = 86400
 TALLY: constant(int256) = 2**64
 
 committeeId: public(immutable(bytes32))
+firstBlock: public(immutable(uint256))
 taskBlueprint: public(immutable(address))
 graceSeconds: public(immutable(uint256))
 minRounds: public(immutable(uint256))
@@ -113,6 +114,7 @@ def __init__(
     assert blueprint.is_contract, "no blueprint"
     assert grace >= DAY and grace <= 365 * DAY, "grace out of range"
     committeeId = committee
+    firstBlock = block.number
     taskBlueprint = blueprint
     graceSeconds = grace
     minRounds = rounds

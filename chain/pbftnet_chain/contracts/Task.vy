@@ -20,13 +20,13 @@ interface Meta:
 
 # Kept in one slot, since a settlement writes one for every trainer.
 struct Account:
-    claimable: uint256  # 88 bits
-    bid: uint256  # 80 bits
-    score: int256  # 32 bits
+    claimable: uint256
+    bid: uint256
+    score: int256
     # The first round for which it is on the roster; 0 if it has left or dropped off.
-    since: uint256  # 16 bits
-    lastUpload: uint256  # 16 bits
-    lastScored: uint256  # 16 bits
+    since: uint256
+    lastUpload: uint256
+    lastScored: uint256
     # Whether `roster` has an entry for it. Leavers keep theirs until the next round opens.
     listed: bool
 
@@ -105,20 +105,36 @@ SETTLEMENT_TYPE: constant(bytes32) = keccak256(
     "Settlement(uint256 epoch,uint256 round,bytes32 uploads,bytes32 previousModel,bytes32 model,bytes32 verdict,bytes32 awards)"
 )
 
+# Where each field of an account starts in its slot, and how wide it is.
+BID: constant(uint256) = 88
+SCORE: constant(uint256) = 168
+SINCE: constant(uint256) = 200
+LAST_UPLOAD: constant(uint256) = 216
+LAST_SCORED: constant(uint256) = 232
+LISTED: constant(uint256) = 248
+CLAIMABLE_MASK: constant(uint256) = 2**88 - 1
+BID_MASK: constant(uint256) = 2**80 - 1
+SCORE_MASK: constant(uint256) = 2**32 - 1
+ROUND_MASK: constant(uint256) = 2**16 - 1
+
+# Where each 48-bit field of `progress` starts. They share a slot to save gas.
+# The round in progress or awaited. The task has ended once that is past the last round.
+ROUND: constant(uint256) = 0
+LAST_ROUND: constant(uint256) = 48
+# When this round's uploads close; 0 until it opens.
+CLOSES_AT: constant(uint256) = 96
+# How many uploads make this round complete: its roster, less those who left without uploading.
+EXPECTED: constant(uint256) = 144
+# 1 if `roster` may have entries of trainers who have left or stayed away.
+SWEEP_DUE: constant(uint256) = 192
+PROGRESS_MASK: constant(uint256) = 2**48 - 1
+
 meta: public(immutable(Meta))
 publisher: public(immutable(address))
 graceSeconds: public(immutable(uint256))
 settings: immutable(shared.Settings)
 
-# The round in progress or awaited. The task has ended once it is past `lastRound`.
-round: uint256
-lastRound: uint256
-# When this round's uploads close; 0 until it opens.
-closesAt: uint256
-# How many uploads make this round complete: its roster, less those who left without uploading.
-expected: uint256
-# Whether `roster` may have entries of trainers who have left or stayed away.
-sweepDue: bool
+progress: uint256
 roster: DynArray[address, MAX_TRAINERS]
 accounts: HashMap[address, uint256]
 
@@ -143,8 +159,8 @@ refunded: uint256
 def __init__(owner: address, grace: uint256, chosen: shared.Settings):
     assert chosen.rounds >= 1 and chosen.rounds <= MAX_ROUNDS, "rounds out of range"
     assert msg.value == chosen.rounds * chosen.budget, "the escrow must be rounds times budget"
-    assert msg.value < 2**88, "escrow too large"
-    assert chosen.bidCap >= 1 and chosen.bidCap <= min(chosen.budget, 2**80 - 1), "bid cap out of range"
+    assert msg.value <= CLAIMABLE_MASK, "escrow too large"
+    assert chosen.bidCap >= 1 and chosen.bidCap <= min(chosen.budget, BID_MASK), "bid cap out of range"
     assert chosen.firstRoster >= 1 and chosen.firstRoster <= MAX_TRAINERS, "roster out of range"
     assert min(chosen.uploadSeconds, chosen.publishSeconds) >= 1, "window too short"
     assert max(chosen.uploadSeconds, chosen.publishSeconds) <= MAX_WINDOW_SECONDS, "window too long"
@@ -156,8 +172,8 @@ def __init__(owner: address, grace: uint256, chosen: shared.Settings):
     publisher = owner
     graceSeconds = grace
     settings = chosen
-    self.round = 1
-    self.lastRound = chosen.rounds
+    self._set(ROUND, 1)
+    self._set(LAST_ROUND, chosen.rounds)
     self.model = chosen.initialModel
     self.remaining = msg.value
 
@@ -170,10 +186,10 @@ def join():
     """
     @notice Get on the roster of every round that has not opened yet.
     """
-    first: uint256 = self.round
-    if self.closesAt != 0:
+    first: uint256 = self._get(ROUND)
+    if self._get(CLOSES_AT) != 0:
         first += 1
-    assert first <= self.lastRound, "no round is left to join"
+    assert first <= self._get(LAST_ROUND), "no round is left to join"
     self._vet(msg.sender)
     account: Account = self._load(msg.sender)
     assert account.since == 0, "already joined"
@@ -184,7 +200,7 @@ def join():
     account.listed = True
     self._store(msg.sender, account)
     log Joined(trainer=msg.sender)
-    if self.closesAt == 0:
+    if self._get(CLOSES_AT) == 0:
         self._open_round()
 
 
@@ -195,12 +211,13 @@ def leave():
     """
     account: Account = self._load(msg.sender)
     assert account.since != 0, "not on the roster"
-    if self._phase() == UPLOADING and account.since <= self.round and account.lastUpload != self.round:
-        self.expected -= 1
+    round: uint256 = self._get(ROUND)
+    if self._phase() == UPLOADING and account.since <= round and account.lastUpload != round:
+        self._set(EXPECTED, self._get(EXPECTED) - 1)
         self._close_if_complete()
     account.since = 0
     self._store(msg.sender, account)
-    self.sweepDue = True
+    self._set(SWEEP_DUE, 1)
     log Left(trainer=msg.sender)
 
 
@@ -211,7 +228,7 @@ def uploadLocalModel(round: uint256, update: shared.Cid, bid: uint256):
     """
     account: Account = self._load(msg.sender)
     assert account.lastUpload != round or round == 0, "already uploaded"
-    assert round == self.round and self._phase() == UPLOADING, "uploads for that round are not open"
+    assert round == self._get(ROUND) and self._phase() == UPLOADING, "uploads for that round are not open"
     assert account.since != 0 and account.since <= round, "not on this round's roster"
     assert bid >= 1 and bid <= settings.bidCap, "bid out of range"
     assert shared._is_cid(update), "not a CID"
@@ -273,8 +290,8 @@ def _vet(trainer: address) -> shared.Reputation:
 
 @internal
 def _close_if_complete():
-    if len(self.uploads) == self.expected:
-        self.closesAt = block.timestamp
+    if len(self.uploads) == self._get(EXPECTED):
+        self._set(CLOSES_AT, block.timestamp)
 
 
 # The committee
@@ -294,8 +311,13 @@ def settleRound(
     @notice Score, pay and record a closed round at once. Anyone may relay a quorum's signatures.
     @param verdict All zeros if there is none.
     """
-    assert round >= self.round, "already settled"
-    assert round == self.round and self._phase() == CLOSED, "that round has not closed"
+    current: uint256 = self._get(ROUND)
+    assert round >= current, "already settled"
+    assert round == current and self._phase() == CLOSED, "that round has not closed"
+    # A chain of hashes, since encoding the list at once would pay for memory at its largest size.
+    awardsDigest: bytes32 = empty(bytes32)
+    for award: Award in awards:
+        awardsDigest = keccak256(abi_encode(awardsDigest, award))
     digest: bytes32 = shared._typed_digest(
         keccak256(
             abi_encode(
@@ -306,7 +328,7 @@ def settleRound(
                 keccak256(abi_encode(self.model)),
                 keccak256(abi_encode(model)),
                 keccak256(abi_encode(verdict)),
-                keccak256(abi_encode(awards)),
+                awardsDigest,
             )
         )
     )
@@ -314,11 +336,10 @@ def settleRound(
 
     spent: uint256 = 0
     for award: Award in awards:
-        account: Account = self._load(award.trainer)
-        assert account.lastUpload == round, "an award without an upload"
-        account = self._updateReputation(account, award.score, round)
-        account = self._selectLocalModel(account, award.payment)
-        self._store(award.trainer, account)
+        slot: uint256 = self.accounts[award.trainer]
+        assert (slot >> LAST_UPLOAD) & ROUND_MASK == round, "an award without an upload"
+        slot = self._updateReputation(slot, award.score, round)
+        self.accounts[award.trainer] = self._selectLocalModel(slot, award.payment)
         spent += award.payment
     assert spent <= settings.budget, "over the budget"
     self.remaining -= spent
@@ -330,35 +351,37 @@ def settleRound(
     self.verdict = verdict
     log RoundSettled(round=round, model=model, verdict=verdict, spent=spent)
 
-    if len(self.uploads) != self.expected:
-        self.sweepDue = True
-    self.round = round + 1
-    self.closesAt = 0
+    if len(self.uploads) != self._get(EXPECTED):
+        self._set(SWEEP_DUE, 1)
+    self._set(ROUND, round + 1)
+    self._set(CLOSES_AT, 0)
     self.uploads = []
     self.uploadsDigest = empty(bytes32)
-    if round < self.lastRound:
+    if round < self._get(LAST_ROUND):
         self._open_round()
 
 
+# These two work on the packed account: unpacking it would add a tenth to a settlement's gas.
+
+
 @internal
-def _updateReputation(before: Account, increment: int256, round: uint256) -> Account:
-    assert before.lastScored != round, "two awards for one trainer"
-    assert abs(increment) <= shared.ONE, "score out of range"
-    if before.lastScored == 0:
+def _updateReputation(slot: uint256, increment: int256, round: uint256) -> uint256:
+    lastScored: uint256 = (slot >> LAST_SCORED) & ROUND_MASK
+    assert lastScored != round, "two awards for one trainer"
+    assert increment >= -shared.ONE and increment <= shared.ONE, "score out of range"
+    if lastScored == 0:
         self.scoredTrainers += 1
-    account: Account = before
-    account.lastScored = round
-    account.score = max(-shared.ONE, min(shared.ONE, before.score + increment))
-    return account
+    score: int256 = max(-shared.ONE, min(shared.ONE, self._from_bits(slot >> SCORE) + increment))
+    kept: uint256 = slot & ~(SCORE_MASK << SCORE | ROUND_MASK << LAST_SCORED)
+    return kept | self._to_bits(score) << SCORE | round << LAST_SCORED
 
 
 @internal
 @pure
-def _selectLocalModel(before: Account, payment: uint256) -> Account:
-    assert payment <= before.bid, "a payment above the bid"
-    account: Account = before
-    account.claimable += payment
-    return account
+def _selectLocalModel(slot: uint256, payment: uint256) -> uint256:
+    assert payment <= (slot >> BID) & BID_MASK, "a payment above the bid"
+    # The lowest field is `claimable`, and even the whole escrow fits in it.
+    return slot + payment
 
 
 @internal
@@ -375,14 +398,14 @@ def _open_round():
     """
     @dev Freezes the roster and starts the clock, if there are enough trainers.
     """
-    round: uint256 = self.round
-    if self.sweepDue:
+    round: uint256 = self._get(ROUND)
+    if self._get(SWEEP_DUE) == 1:
         self._sweep_roster(round)
     size: uint256 = len(self.roster)
     if size == 0 or (round == 1 and size < settings.firstRoster):
         return
-    self.expected = size
-    self.closesAt = block.timestamp + settings.uploadSeconds
+    self._set(EXPECTED, size)
+    self._set(CLOSES_AT, block.timestamp + settings.uploadSeconds)
 
 
 @internal
@@ -403,7 +426,7 @@ def _sweep_roster(round: uint256):
         last: address = self.roster.pop()
         if last != trainer:
             self.roster[place] = last
-    self.sweepDue = False
+    self._set(SWEEP_DUE, 0)
 
 
 # The publisher
@@ -418,7 +441,7 @@ def stop():
     assert msg.sender == publisher or not staticcall meta.isPublisher(publisher), "not the publisher"
     phase: uint256 = self._phase()
     assert phase != ENDED, "the task has ended"
-    self._end_after(self.round - 1 if phase == WAITING else self.round)
+    self._end_after(self._get(ROUND) - 1 if phase == WAITING else self._get(ROUND))
 
 
 @external
@@ -433,9 +456,9 @@ def refund(recipient: address):
     if phase == ENDED:
         assert self.remaining != 0, "nothing to refund"
     else:
-        overdue: uint256 = self.closesAt + settings.publishSeconds + graceSeconds
+        overdue: uint256 = self._get(CLOSES_AT) + settings.publishSeconds + graceSeconds
         assert phase == CLOSED and block.timestamp >= overdue, "the task has not ended"
-        self._end_after(self.round - 1)
+        self._end_after(self._get(ROUND) - 1)
     amount: uint256 = self.remaining
     self.remaining = 0
     self.refunded += amount
@@ -445,7 +468,7 @@ def refund(recipient: address):
 
 @internal
 def _end_after(round: uint256):
-    self.lastRound = round
+    self._set(LAST_ROUND, round)
     log Stopped(lastRound=round)
 
 
@@ -488,10 +511,10 @@ def getRound() -> (Status, DynArray[address, MAX_TRAINERS], DynArray[Upload, MAX
     """
     @notice The status, this round's roster and its uploads, all as of one block.
     """
-    round: uint256 = self.round
+    round: uint256 = self._get(ROUND)
     roster: DynArray[address, MAX_TRAINERS] = []
     for trainer: address in self.roster:
-        since: uint256 = (self.accounts[trainer] >> 200) & (2**16 - 1)
+        since: uint256 = (self.accounts[trainer] >> SINCE) & ROUND_MASK
         if since != 0 and since <= round:
             roster.append(trainer)
     return self._status(), roster, self._uploads()
@@ -519,7 +542,7 @@ def getFunds() -> (uint256, uint256, uint256, uint256, uint256):
 def getOutcome() -> shared.Outcome:
     return shared.Outcome(
         ended=self._phase() == ENDED,
-        scoredRounds=self.round - 1 - self.unscoredRounds,
+        scoredRounds=self._get(ROUND) - 1 - self.unscoredRounds,
         scoredTrainers=self.scoredTrainers,
         participants=self.participantCount,
     )
@@ -542,9 +565,9 @@ def getResults(start: uint256) -> DynArray[shared.Result, shared.RESULTS_PAGE]:
 @internal
 @view
 def _phase() -> uint256:
-    if self.round > self.lastRound:
+    if self._get(ROUND) > self._get(LAST_ROUND):
         return ENDED
-    closesAt: uint256 = self.closesAt
+    closesAt: uint256 = self._get(CLOSES_AT)
     if closesAt == 0:
         return WAITING
     return UPLOADING if block.timestamp < closesAt else CLOSED
@@ -558,9 +581,9 @@ def _status() -> Status:
         timestamp=block.timestamp,
         epoch=staticcall meta.epoch(),
         phase=self._phase(),
-        round=self.round,
-        lastRound=self.lastRound,
-        closesAt=self.closesAt,
+        round=self._get(ROUND),
+        lastRound=self._get(LAST_ROUND),
+        closesAt=self._get(CLOSES_AT),
         uploadCount=len(self.uploads),
         uploadsDigest=self.uploadsDigest,
         model=self.model,
@@ -580,7 +603,7 @@ def _uploads() -> DynArray[Upload, MAX_TRAINERS]:
                 update=shared.Cid(
                     codec=convert((slots[1] >> 160) & 255, uint8), digest=convert(slots[0], bytes32)
                 ),
-                bid=(self.accounts[trainer] >> 88) & (2**80 - 1),
+                bid=(self.accounts[trainer] >> BID) & BID_MASK,
                 direct=self._from_bits(slots[1] >> 168),
                 combined=self._from_bits(slots[1] >> 200),
             )
@@ -593,16 +616,27 @@ def _uploads() -> DynArray[Upload, MAX_TRAINERS]:
 
 @internal
 @view
+def _get(field: uint256) -> uint256:
+    return (self.progress >> field) & PROGRESS_MASK
+
+
+@internal
+def _set(field: uint256, number: uint256):
+    self.progress = self.progress & ~(PROGRESS_MASK << field) | number << field
+
+
+@internal
+@view
 def _load(trainer: address) -> Account:
     slot: uint256 = self.accounts[trainer]
     return Account(
-        claimable=slot & (2**88 - 1),
-        bid=(slot >> 88) & (2**80 - 1),
-        score=self._from_bits(slot >> 168),
-        since=(slot >> 200) & (2**16 - 1),
-        lastUpload=(slot >> 216) & (2**16 - 1),
-        lastScored=(slot >> 232) & (2**16 - 1),
-        listed=slot >> 248 != 0,
+        claimable=slot & CLAIMABLE_MASK,
+        bid=(slot >> BID) & BID_MASK,
+        score=self._from_bits(slot >> SCORE),
+        since=(slot >> SINCE) & ROUND_MASK,
+        lastUpload=(slot >> LAST_UPLOAD) & ROUND_MASK,
+        lastScored=(slot >> LAST_SCORED) & ROUND_MASK,
+        listed=slot >> LISTED != 0,
     )
 
 
@@ -610,12 +644,12 @@ def _load(trainer: address) -> Account:
 def _store(trainer: address, account: Account):
     self.accounts[trainer] = (
         account.claimable
-        | account.bid << 88
-        | self._to_bits(account.score) << 168
-        | account.since << 200
-        | account.lastUpload << 216
-        | account.lastScored << 232
-        | convert(account.listed, uint256) << 248
+        | account.bid << BID
+        | self._to_bits(account.score) << SCORE
+        | account.since << SINCE
+        | account.lastUpload << LAST_UPLOAD
+        | account.lastScored << LAST_SCORED
+        | convert(account.listed, uint256) << LISTED
     )
 
 
@@ -625,7 +659,7 @@ def _to_bits(score: int256) -> uint256:
     """
     @dev The low 32 bits of the two's complement.
     """
-    return convert(convert(score, bytes32), uint256) & (2**32 - 1)
+    return convert(convert(score, bytes32), uint256) & SCORE_MASK
 
 
 @internal
