@@ -2,10 +2,12 @@
 
 from pbftnet.client import Client, connect
 from pbftnet.config import Config, load_config, update_config, write_config
+from pbftnet.daemon import Daemon, load_application
 from pbftnet.errors import (
     ApplicationError,
     Compacted,
     ConfigError,
+    DiskFull,
     Diverged,
     NotEndorsed,
     OutcomeUnknown,
@@ -16,7 +18,7 @@ from pbftnet.errors import (
     TooLarge,
 )
 from pbftnet.files import write_atomically
-from pbftnet.founding import found_committee, free_addresses
+from pbftnet.founding import found_committee, free_addresses, local_members
 from pbftnet.key_value import KeyValue
 from pbftnet.keys import Key, verify
 from pbftnet.loading import load_object
@@ -36,6 +38,7 @@ from pbftnet.protocol.events import (
 )
 from pbftnet.protocol.membership import Approval, Change, Handover
 from pbftnet.protocol.messages import Report
+from pbftnet.supervisor import Child, Supervisor
 from pbftnet.toml_files import read_toml, validate_table
 
 __all__ = [
@@ -44,12 +47,15 @@ __all__ = [
     "Approval",
     "Certificate",
     "Change",
+    "Child",
     "Client",
     "Committee",
     "Compacted",
     "Config",
     "ConfigError",
     "Context",
+    "Daemon",
+    "DiskFull",
     "Diverged",
     "EpochStarted",
     "Equivocated",
@@ -70,13 +76,16 @@ __all__ = [
     "Report",
     "Restored",
     "StorageError",
+    "Supervisor",
     "TooLarge",
     "ViewEntered",
     "connect",
     "found_committee",
     "free_addresses",
+    "load_application",
     "load_config",
     "load_object",
+    "local_members",
     "quorum_size",
     "read_toml",
     "serve",

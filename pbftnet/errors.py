@@ -15,6 +15,10 @@ class StorageError(PbftnetError):
     """The data folder is damaged, full, in use or another node's."""
 
 
+class DiskFull(StorageError):
+    """The node has stopped with nothing lost, and can start again once there is room."""
+
+
 class Diverged(PbftnetError):
     """This replica's state differs from the committee's, so it has stopped."""
 

@@ -4,15 +4,38 @@ import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from ipaddress import ip_address
 from pathlib import Path
 
 from pbftnet.config import CONFIG_NAME, Config, write_config
+from pbftnet.config_schema import check_member_address
 from pbftnet.errors import ConfigError
 from pbftnet.keys import Key
 from pbftnet.protocol.committee import MAX_MEMBERS, Committee, Member
 from pbftnet.storage.folder import create_data_folder
 
 LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 7400
+
+
+def consecutive_addresses(host: str, first_port: int, count: int) -> list[str]:
+    """`host` is an IP address or a DNS name."""
+    if not 0 < first_port <= 2**16 - count:
+        raise ConfigError(f"ports run from 1 to 65535, so {count} cannot start at {first_port}")
+    try:
+        kind = f"ip{ip_address(host).version}"
+    except ValueError:
+        kind = "dns"
+    return [check_member_address(f"/{kind}/{host}/tcp/{first_port + i}") for i in range(count)]
+
+
+def local_members(config: Config) -> list[int]:
+    """The ids of the members whose keys are beside the committee file; at least one."""
+    if ids := [id for id in config.committee.by_id if config.node_key_path(id).exists()]:
+        return ids
+    raise ConfigError(
+        f"no member's key is under {config.folder / 'keys'}. Run this in an operator's folder."
+    )
 
 
 def free_addresses(count: int) -> list[str]:

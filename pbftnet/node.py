@@ -15,7 +15,7 @@ from pbftnet.client import Client, ConfigSource, as_config, signer_of
 from pbftnet.config import CONFIG_NAME, Config
 from pbftnet.directory import locate, locate_member, origin_of
 from pbftnet.engine import Engine
-from pbftnet.errors import ConfigError, StorageError
+from pbftnet.errors import ConfigError, DiskFull, StorageError
 from pbftnet.gateway import Gateway
 from pbftnet.history import History
 from pbftnet.keys import Key
@@ -317,7 +317,7 @@ def _cannot_listen(id: int, address: str, error: OSError) -> ConfigError:
 def _explained(error: OSError, config: Config, id: int) -> StorageError:
     folder = config.data_path(id)
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return StorageError(
+        return DiskFull(
             f"the disk of {folder} is full, so node {id} has stopped. Nothing is lost: make room "
             "and start it again."
         )
