@@ -83,13 +83,19 @@ async def open_rpc(url: str) -> AsyncIterator[Rpc]:
         yield Rpc(provider)
 
 
+def revert_reason(data: str) -> str:
+    """The text in hexadecimal return data, which some nodes wrap in words or an object."""
+    if found := re.search(f"{ERROR_SELECTOR}((?:[0-9a-f]{{64}})+)", data):
+        with contextlib.suppress(DecodingError, UnicodeDecodeError):
+            return str(eth_abi.decode(["string"], bytes.fromhex(found[1]))[0])
+    return ""
+
+
 def _explain(method: str, error: Any) -> Reverted | RpcError:
     fields = error if isinstance(error, dict) else {"message": error}
     message, data = str(fields.get("message", ""))[:300], str(fields.get("data", ""))
-    # geth and anvil give the bare return data; Nethermind puts a word before it.
-    if found := re.search(f"{ERROR_SELECTOR}((?:[0-9a-f]{{64}})+)", data):
-        with contextlib.suppress(DecodingError, UnicodeDecodeError):
-            return Reverted(eth_abi.decode(["string"], bytes.fromhex(found[1]))[0])
+    if reason := revert_reason(data):
+        return Reverted(reason)
     if fields.get("code") == 3 or "revert" in f"{message} {data}".lower():
         return Reverted(message.partition("reverted: ")[2])
     return RpcError(f"the chain's node refused {method}: {message}.")

@@ -23,7 +23,7 @@ def to_fixed(score: float) -> int:
 def parse_address(text: str) -> str:
     """The EIP-55 form, in which this package gives every address."""
     if not re.fullmatch(r"0x[0-9a-fA-F]{40}", text):
-        raise ConfigError(f"{text[:12]!r}… is not an address: 0x and 40 hexadecimal digits.")
+        raise ConfigError(f"{text[:8]!r}… is not an address: 0x and 40 hexadecimal digits.")
     if is_checksum_formatted_address(text) and not is_checksum_address(text):
         raise ConfigError(f"{text} fails its checksum, so it has a typing mistake. Copy it again.")
     return to_checksum_address(text)

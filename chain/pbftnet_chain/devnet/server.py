@@ -12,6 +12,7 @@ from aiohttp import web
 from pbftnet import ConfigError
 from pbftnet_chain.devnet.ledger import ExecutionFailed, Ledger
 from pbftnet_chain.devnet.methods import Json, Methods
+from pbftnet_chain.rpc import revert_reason
 
 MAX_REQUEST_BYTES = 2**20
 
@@ -69,7 +70,8 @@ def _answer(methods: Methods, call: Any) -> Json:
     except ExecutionFailed as failure:
         if failure.revert_data is None:
             return _error(id, -32000, str(failure))
-        return _error(id, 3, "execution reverted", data="0x" + failure.revert_data.hex())
+        data = "0x" + failure.revert_data.hex()
+        return _error(id, 3, f"execution reverted: {revert_reason(data)}", data=data)
     except Exception as error:
         # Bad parameters surface from deep in py-evm, under many types.
         return _error(id, -32000, str(error))

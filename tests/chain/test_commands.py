@@ -1,0 +1,161 @@
+"""The commands, from an empty folder to a paid round."""
+
+import asyncio
+import json
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from pbftnet import Committee, Config, Key, Member, load_config, write_config
+from pbftnet_chain import Award, ChainKey, local_member_keys, open_meta, open_store
+from pbftnet_cli.main import main
+
+WEIGHTS = save({"weight": np.zeros(3, np.float32)})
+TRAINED = save({"weight": np.ones(3, np.float32)})
+TASK = 'weights = "poids été.safetensors"\nrounds = 3\nbudget = "0.5 ether"\nbid_cap = "1 gwei"\n'
+
+
+@pytest.fixture(scope="module")
+def url():
+    command = [sys.executable, "-m", "pbftnet_cli", "devnet", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert "forgets everything" in process.stdout.read()
+    assert process.returncode == 0
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["pbftnet", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        out, err = capsys.readouterr()
+        assert bool(exited.value.code) == fails, err
+        if fails:
+            assert err.count("\n") == 1, err
+            return err
+        return json.loads(out) if "--json" in arguments else out.strip()
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    folder = tmp_path / "le comité"
+    keys = [Key.generate() for _ in range(4)]
+    members = [
+        Member(i, k.public_key, f"/ip4/127.0.0.1/tcp/{7400 + i}") for i, k in enumerate(keys)
+    ]
+    config = Config(folder / "pbftnet.toml", Committee(secrets.token_bytes(32), tuple(members)))
+    write_config(config)
+    for id, key in enumerate(keys):
+        key.save(config.node_key_path(id))
+    (folder / "poids été.safetensors").write_bytes(WEIGHTS)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+async def settle_a_round(address):
+    config, trainer = load_config(), ChainKey.load("trainer.json")
+    async with open_meta(config) as meta, open_store(config, user="test") as store:
+        task, model = await meta.task(address), await store.put(TRAINED)
+        await task.join(trainer)
+        await task.upload(trainer, 1, model, 70)
+        awards = [Award(trainer.address, 250_000_000, 70)]
+        settlement = (await task.status()).settlement(epoch=0, model=model, awards=awards)
+        signatures = [key.sign(settlement.digest()) for key in local_member_keys(config)]
+        await task.stop(ChainKey.load("publisher.json"))
+        receipt = await task.settle(trainer, settlement, signatures)
+        await meta.finish_task(trainer, address)
+        return receipt.block
+
+
+def test_a_task_from_deployment_to_proof_of_ownership(run, folder, url):
+    (folder / "task.toml").write_text(f"\ufeff{TASK}first_roster = 1\n", newline="\r\n")
+    assert "pbftnet deploy" in run("task", "list", fails=True)
+    run("deploy", "--rpc", url, "--min-rounds", 1, "--min-trainers", 1)
+    assert "deployed already" in run("deploy", fails=True)
+    publisher, trainer = (run("account", "new", f"{n}.json") for n in ("publisher", "trainer"))
+    publish = ("task", "publish", "task.toml", "--key", "publisher.json")
+    assert "admit publisher" in run(*publish, fails=True)
+    run("admit", "publisher", publisher)
+    run("admit", "trainer", trainer)
+    assert run("account", "show", "trainer.json", "--json")["roles"] == ["trainer"]
+
+    task = run(*publish, "--json")["task"]
+    assert "round 1 of 3 waits for trainers" in run("task", "list")
+    block = asyncio.run(settle_a_round(task))
+
+    assert run("task", "list", "--json") == {"tasks": []}
+    assert run("task", "list", "--all", "--json")["tasks"][0]["phase"] == "ended"
+    assert run("claim", "--key", "trainer.json", "--json")["claimed"] == 70
+    assert "nothing to claim" in run("claim", task, "--key", "trainer.json")
+    assert "has ended" in run("task", "stop", task, "--key", "publisher.json")
+    assert "1.49999999999999993 ether" in run("task", "refund", task, "--key", "publisher.json")
+    assert run("task", "show", task, "--json")["funds"]["paid"] == 70
+    assert "Round 1: block" in run("task", "show", task)
+    assert run("reputation", trainer, "--json") == {"overall": 0.25}
+    assert run("reputation", trainer, "--publisher", publisher, "--json")["combined"] == 0.125
+
+    run("model", "get", task)
+    run("model", "get", task, "--round", 0, "-o", "initial")
+    assert "exists already" in run("model", "get", task, "-o", "initial", fails=True)
+    assert "not settled" in run("model", "get", task, "--round", 2, fails=True)
+    assert (folder / "initial").read_bytes() == WEIGHTS
+    proof = run("model", "verify", "model.safetensors", "--json")
+    assert [proof[k] for k in ("owner", "task", "round", "block")] == [publisher, task, 1, block]
+    assert "no settled round" in run("model", "verify", "initial", fails=True)
+
+
+def test_separate_operators_each_vote_and_a_stranger_discovers_them(run, folder, url, tmp_path):
+    meta = run("deploy", "--rpc", url, "--json")["meta"]
+    trainer, answers = ChainKey.generate().address, []
+    for id in range(3):
+        own = tmp_path / f"operator-{id}"
+        (own / "keys").mkdir(parents=True)
+        shutil.copy(folder / "keys" / f"node-{id}.chain.json", own / "keys")
+        run("discover", meta, "--rpc", url, "--config", own / "pbftnet.toml")
+        assert load_config(own).committee == load_config(folder).committee
+        answers.append(run("admit", "trainer", trainer, "--config", own / "pbftnet.toml"))
+    assert ["is an admitted" in answer for answer in answers] == [False, False, True]
+    assert "is not a trainer" in run("admit", "trainer", trainer, "--remove")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (TASK + "upload_second = 5", "Did you mean upload_seconds?"),
+        (TASK.replace('"0.5 ether"', "0.5"), "budget: an amount is"),
+        (TASK.replace("1 gwei", "1 ether"), "bid_cap is above the budget"),
+        (TASK.replace("poids été.safetensors", "task.toml"), "safetensors format"),
+        (TASK.replace("poids", "no"), "cannot read"),
+        (TASK + "alpha = nan", "alpha"),
+        (TASK + f'[extra]\nnotes = "{"x" * 1024}"', "more than 1024 bytes"),
+    ],
+    ids=range(7),
+)
+def test_a_wrong_task_file_gets_one_line(run, folder, text, complaint):
+    (folder / "task.toml").write_text(text)
+    assert complaint in run("task", "publish", "task.toml", "--key", "none", fails=True)
+
+
+def test_a_wrong_chain_table_gets_one_line(run, folder):
+    original = (folder / "pbftnet.toml").read_text()
+    for line, complaint in [
+        ("confirmation = 3", "Did you mean confirmations?"),
+        ("confirmations = -1", "a number of blocks"),
+        ('rpc = "localhost:8545"', "looks like http"),
+        ('meta = "0x12"', "not an address"),
+    ]:
+        (folder / "pbftnet.toml").write_text(f"{original}\n[chain]\n{line}\n")
+        assert complaint in run("task", "list", fails=True)
