@@ -1,0 +1,162 @@
+"""A real client core on the simulated network, honest or not."""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from pbftnet.errors import ProtocolError
+from pbftnet.protocol import messages as m
+from pbftnet.protocol.bundles import Bundle, Mode
+from pbftnet.protocol.certificates import Certificate, Signer
+from pbftnet.protocol.client import ClientCore
+from pbftnet.protocol.encoding import Wire
+from pbftnet.protocol.membership import Change, Consent
+from pbftnet.protocol.values import decode_value, join_values, new_encoder
+from pbftnet.simulation.calls import Call
+from pbftnet.simulation.world import Violation
+
+if TYPE_CHECKING:
+    from pbftnet.simulation.cluster import Simulation
+
+MISCHIEF = ("backups-only", "two-bodies", "forged", "gaps")
+
+_UNKNOWN = m.Failure(m.Cause.SESSION_EXPIRED, "")
+_DECLINED = m.Failure(m.Cause.NOT_ENDORSED, "")
+
+
+class SimulatedClient:
+    def __init__(self, cluster: "Simulation", label: str, signer: Signer) -> None:
+        self._cluster = cluster
+        self._world = cluster.world
+        self._signer = signer
+        self._encode = new_encoder()
+        self.label = label
+        self.caller = (signer.public_key, label.encode().ljust(16, b"\0"))
+        self.core = ClientCore(cluster.committee, signer, self.caller[1], cluster.limits)
+        self.mischief: str | None = None
+        self._made = self._numbered = 0
+        self._is_flush_due = self._is_ticking = False
+
+    def submit(self, request: Any, *, endorse: bool = False, key: str | None = None) -> Call:
+        call = self._call(request, "endorsed" if endorse else "write", key)
+        if endorse:
+            self.core.canvass(call, self._bytes(call), Mode.EXECUTE)
+        else:
+            self._number(call, None)
+        return call
+
+    def query(self, request: Any = None) -> Call:
+        call = self._call(request, "read")
+        self.core.query(call, self._encode(request))
+        return call
+
+    def approve(self, change: Change, epoch: int) -> Call:
+        consent = msgspec.to_builtins(Consent(epoch, change, b""), builtin_types=[bytes])
+        call = self._call(consent, "approval")
+        self.core.canvass(call, self._bytes(call), Mode.APPROVE)
+        return call
+
+    def on_link(self, member: int, connected: bool) -> None:
+        self.core.on_link(member, connected)
+        self._drain()
+
+    def receive(self, member: int, message: m.ToClient) -> None:
+        committee = self.core.committee
+        try:
+            self.core.receive(member, message, self._world.now)
+        except ProtocolError as error:
+            if member not in self._cluster.faulty:
+                raise Violation(f"a client blamed honest replica {member}: {error}") from None
+        if committee is not self.core.committee:
+            self._cluster.links.reconcile_soon()
+        self._flush()
+
+    def _call(self, request: Any, kind: str, key: str | None = None) -> Call:
+        self._made += 1
+        monitor = self._cluster.calls
+        call = Call(
+            key or f"{self.label}/{self._made}", self.label, request, kind, monitor.shown, key
+        )
+        monitor.on_call(call)
+        self._world.note(f"{self.label} calls {kind} {call.tag}: {request!r:.40}")
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._world.after(0, self._flush)
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._world.after(self._cluster.limits.tick_s, self._tick)
+        return call
+
+    def _bytes(self, call: Call) -> bytes:
+        return self._encode(call.request if call.kind == "approval" else [call.tag, call.request])
+
+    def _number(self, call: Call, endorsement: Certificate | None) -> None:
+        self._numbered += 1
+        call.number = 0 if self.mischief else self._numbered
+        mode = Mode.APPROVE if call.kind == "approval" else Mode.EXECUTE
+        self.core.submit(call, self._bytes(call), call.key, mode, endorsement)
+
+    def _tick(self) -> None:
+        self.core.tick(self._world.now)
+        self._drain()
+        self._is_ticking = not self.core.is_idle
+        if self._is_ticking:
+            self._world.after(self._cluster.limits.tick_s, self._tick)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        self._drain()
+        self.core.flush(self._world.now)
+        self._drain()
+
+    def _drain(self) -> None:
+        core = self.core
+        while core.endorsed:
+            calls, endorsement = core.endorsed.pop(0)
+            for call in calls:
+                if endorsement is None:
+                    self._finish(call, None, _DECLINED)
+                else:
+                    self._number(call, endorsement)
+        while core.finished:
+            calls, results = core.finished.pop(0)
+            values = decode_value(results.body) if results else [None] * len(calls)
+            for position, (call, value) in enumerate(zip(calls, values, strict=True)):
+                self._finish(call, value, results.failures.get(position) if results else _UNKNOWN)
+        messages, core.messages = core.messages, []
+        for to, message in messages:
+            everyone = to is None or (self.mischief and isinstance(message, Bundle))
+            for member in core.committee.by_id if everyone or to is None else (to,):
+                if altered := self._alter(member, message):
+                    self._cluster.links.from_client(self, member, altered)
+
+    def _finish(self, call: Call, value: Any, failure: m.Failure | None) -> None:
+        if failure is not None and failure.cause is m.Cause.STALE_ENDORSEMENT:
+            mode = Mode.APPROVE if call.kind == "approval" else Mode.EXECUTE
+            self.core.canvass(call, self._bytes(call), mode)
+        elif self.mischief:
+            call.done = True
+        else:
+            self._world.note(f"{self.label} gets {call.tag}: {(failure or value)!r:.60}")
+            self._cluster.calls.on_result(call, value, failure)
+
+    def _alter(self, member: int, message: Wire) -> Wire | None:
+        if self.mischief is None or not isinstance(message, Bundle):
+            return message
+        if self.mischief == "backups-only":
+            return None if member == self.core.primary else message
+        if self.mischief == "forged":
+            return replace(message, signature=bytes(64)) if member % 2 else message
+        if self.mischief == "gaps":
+            message = replace(message, first=message.first + member % 3 * 1000)
+        if member % 2 or self.mischief == "gaps":
+            body = [self._bytes(self._invented()) for _ in range(message.count)]
+            message = replace(message, body=join_values(body))
+        return message.signed(self.core.committee.id, self._signer)
+
+    def _invented(self) -> Call:
+        self._made += 1
+        call = Call(f"{self.label}/{self._made}", self.label, "other", "write", 0, done=True)
+        self._cluster.calls.on_call(call)
+        return call

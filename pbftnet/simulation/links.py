@@ -1,0 +1,117 @@
+"""Who is connected to whom, by the rules of real nodes, and delivery over those connections."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pbftnet.protocol import messages as m
+from pbftnet.protocol.encoding import Wire, encode
+from pbftnet.protocol.outbox import Destination
+from pbftnet.simulation.client import SimulatedClient
+from pbftnet.simulation.network import Address
+from pbftnet.simulation.node import SimulatedNode
+from pbftnet.simulation.trace import describe
+
+if TYPE_CHECKING:
+    from pbftnet.simulation.cluster import Simulation
+
+End = SimulatedNode | SimulatedClient
+
+
+class Links:
+    def __init__(self, cluster: "Simulation") -> None:
+        self._cluster = cluster
+        self._world = cluster.world
+        self._peers: dict[SimulatedNode, dict[int, SimulatedNode]] = {}
+        self._members: dict[SimulatedClient, dict[int, SimulatedNode]] = {}
+        self._is_reconcile_due = False
+        self.severed: set[int] = set()
+        """Members whose connections to other members are reset and refused."""
+        self.twin_side: set[Address] = set()
+        """Those who are connected to a member's twin, where it has one."""
+
+    def reconcile_soon(self) -> None:
+        if not self._is_reconcile_due:
+            self._is_reconcile_due = True
+            self._world.after(self._cluster.network.latency_s, self.reconcile)
+
+    def reconcile(self) -> None:
+        self._is_reconcile_due = False
+        cluster = self._cluster
+        for node in (*cluster.nodes.values(), *cluster.twins.values()):
+            peers = {
+                id: peer
+                for id in cluster.nodes
+                if (peer := self._seen_by(node.id, id)) and self._are_linked(node, peer)
+            }
+            for id, connected in _changes(self._peers.get(node, {}), peers):
+                self._world.after(0, node.run, node.life, node.on_link, id, connected)
+            self._peers[node] = peers
+        for client in cluster.clients.values():
+            members = {
+                id: node
+                for id in client.core.committee.by_id
+                if (node := self._seen_by(client.label, id)) and node.is_up
+            }
+            changes = _changes(self._members.get(client, {}), members)
+            self._members[client] = members
+            for id, connected in changes:
+                client.on_link(id, connected)
+
+    def from_node(
+        self, node: SimulatedNode, to: Destination, message: Wire, delay_s: float = 0.0
+    ) -> None:
+        data, peers = encode(message), self._peers.get(node, {})
+        if isinstance(to, tuple):
+            client = self._cluster.callers.get(to)
+            if client and self._members.get(client, {}).get(node.id) is node:
+                reply = m.decode_to_client(data)
+                self._carry(node.id, client.label, reply, delay_s, client.receive, node.id, reply)
+            return
+        decoded = m.decode_peer_message(data)
+        for id in peers if to is None else (to,):
+            if peer := peers.get(id):
+                arguments = (peer.life, peer.from_peer, node.id, decoded)
+                self._carry(node.id, id, decoded, delay_s, peer.run, *arguments)
+
+    def from_client(self, client: SimulatedClient, member: int, message: Wire) -> None:
+        if node := self._members.get(client, {}).get(member):
+            decoded = m.decode_from_client(encode(message))
+            arguments = (node.life, node.from_client, client.caller, decoded, not client.mischief)
+            self._carry(client.label, member, decoded, 0.0, node.run, *arguments)
+
+    def _carry(
+        self,
+        sender: Address,
+        to: Address,
+        message: Wire,
+        held_s: float,
+        deliver: Callable[..., None],
+        *arguments: Any,
+    ) -> None:
+        delays = self._cluster.network.delays(sender, to, message)
+        if self._world.trace:
+            self._world.note(f"{sender} {'->' if delays else '-x'} {to}  {describe(message)}")
+        for delay in delays:
+            self._world.after(held_s + delay, deliver, *arguments)
+
+    def _seen_by(self, viewer: Address, id: int) -> SimulatedNode | None:
+        twin = self._cluster.twins.get(id) if viewer in self.twin_side else None
+        return twin or self._cluster.nodes.get(id)
+
+    def _are_linked(self, one: SimulatedNode, other: SimulatedNode) -> bool:
+        return (
+            one.id != other.id
+            and one.is_up
+            and other.is_up
+            and not self.severed & {one.id, other.id}
+            and self._seen_by(other.id, one.id) is one
+            and one.id in other.driver.epochs.current.by_id
+            and other.id in one.driver.epochs.current.by_id
+        )
+
+
+def _changes(
+    old: dict[int, SimulatedNode], new: dict[int, SimulatedNode]
+) -> list[tuple[int, bool]]:
+    lost = [(id, False) for id, node in old.items() if new.get(id) is not node]
+    return lost + [(id, True) for id, node in new.items() if old.get(id) is not node]
