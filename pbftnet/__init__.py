@@ -1,7 +1,9 @@
 """Byzantine-fault-tolerant replication for asyncio."""
 
+from pbftnet.cards import ClientCard, assemble, create_client, create_member, read_card
+from pbftnet.changes import approve_change, current_config
 from pbftnet.client import Client, connect
-from pbftnet.config import Config, load_config, update_config, write_config
+from pbftnet.config import Config, advance_config, load_config, update_config, write_config
 from pbftnet.daemon import Daemon, load_application
 from pbftnet.errors import (
     ApplicationError,
@@ -9,6 +11,7 @@ from pbftnet.errors import (
     ConfigError,
     DiskFull,
     Diverged,
+    InvalidReceipt,
     NotEndorsed,
     OutcomeUnknown,
     PbftnetError,
@@ -38,7 +41,9 @@ from pbftnet.protocol.events import (
 )
 from pbftnet.protocol.membership import Approval, Change, Handover
 from pbftnet.protocol.messages import Report
+from pbftnet.receipts import OrderedRequest, Receipt, verify_receipt
 from pbftnet.supervisor import Child, Supervisor
+from pbftnet.surveys import Survey, survey
 from pbftnet.toml_files import read_toml, validate_table
 
 __all__ = [
@@ -49,6 +54,7 @@ __all__ = [
     "Change",
     "Child",
     "Client",
+    "ClientCard",
     "Committee",
     "Compacted",
     "Config",
@@ -63,23 +69,33 @@ __all__ = [
     "Executed",
     "ExecutedRequest",
     "Handover",
+    "InvalidReceipt",
     "Key",
     "KeyValue",
     "LocalCluster",
     "Member",
     "Node",
     "NotEndorsed",
+    "OrderedRequest",
     "OutcomeUnknown",
     "PbftnetError",
+    "Receipt",
     "Refused",
     "Reject",
     "Report",
     "Restored",
     "StorageError",
     "Supervisor",
+    "Survey",
     "TooLarge",
     "ViewEntered",
+    "advance_config",
+    "approve_change",
+    "assemble",
     "connect",
+    "create_client",
+    "create_member",
+    "current_config",
     "found_committee",
     "free_addresses",
     "load_application",
@@ -87,11 +103,14 @@ __all__ = [
     "load_object",
     "local_members",
     "quorum_size",
+    "read_card",
     "read_toml",
     "serve",
+    "survey",
     "update_config",
     "validate_table",
     "verify",
+    "verify_receipt",
     "write_atomically",
     "write_config",
 ]

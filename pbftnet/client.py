@@ -311,11 +311,21 @@ def _key_path(config: Config, key: str | os.PathLike[str] | None) -> Path:
         named = config.client_key_path(str(key))
         is_name = isinstance(key, str) and (is_client_name(key) or named.exists())
         return named if is_name and (named.exists() or not Path(key).exists()) else Path(key)
+    return default_client_key(config)
+
+
+def default_client_key(config: Config) -> Path:
     for name in config.clients:
         if config.client_key_path(name).exists():
             return config.client_key_path(name)
+    # A client that was admitted later is not in the founding file.
+    unlisted = [
+        path for path in (config.folder / "keys").glob("*.key") if is_client_name(path.stem)
+    ]
+    if len(unlisted) == 1:
+        return unlisted[0]
     raise ConfigError(
-        f"no client's key is under {config.folder / 'keys'}. Put one there, or name it with key= "
+        f"no listed client's key is under {config.folder / 'keys'}. Put one there, or name it with key= "
         "or --key."
     )
 

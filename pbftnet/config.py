@@ -50,10 +50,7 @@ def load_config(path: str | os.PathLike[str] = CONFIG_NAME) -> Config:
     """`path` is a committee file, or the folder that holds pbftnet.toml."""
     path = _locate(path)
     file = read_toml(path, CommitteeFile)
-    members = tuple(
-        Member(table.id, bytes.fromhex(table.public_key), table.address, table.account)
-        for table in sorted(file.members, key=lambda table: table.id)
-    )
+    members = tuple(table.to_member() for table in sorted(file.members, key=lambda t: t.id))
     return Config(
         path=path.absolute(),
         committee=Committee(
@@ -89,7 +86,7 @@ def write_config(config: Config, *, replace: bool = False) -> None:
         document.update(epoch=committee.epoch, start=committee.start)
         if committee.anchor:
             document["anchor"] = committee.anchor.hex()
-    document["members"] = [_member_table(m, config.listen.get(m.id)) for m in committee.members]
+    document["members"] = [member_table(m, config.listen.get(m.id)) for m in committee.members]
     clients = tomlkit.table()
     clients.update({name: key.hex() for name, key in config.clients.items()})
     document["clients"] = clients.comment("Besides the members, only these keys may connect.")
@@ -108,13 +105,44 @@ def update_config(
     config = load_config(path)
     if unknown := accounts.keys() - config.committee.by_id.keys():
         raise ConfigError(f"{config.path} has no member {min(unknown)}.")
-    document: Any = tomlkit.parse(read_text(config.path).replace("\r\n", "\n"))
+    document = _editable(config.path)
     for table in document["members"]:
         if table["id"] in accounts:
             table["account"] = accounts[table["id"]]
     if chain is not None:
         document.setdefault("chain", tomlkit.table()).update(chain)
     _save(config.path, document, replace=True)
+
+
+def advance_config(config: Config) -> bool:
+    """Bring the file at `config.path` up to `config`'s members and clients, keeping the rest.
+
+    Returns whether it changed. A file of a later epoch is left alone.
+    """
+    old, committee = load_config(config.path), config.committee
+    if (old.committee, old.clients) == (committee, config.clients):
+        return False
+    if old.committee.id != committee.id or old.committee.epoch > committee.epoch:
+        return False
+    document = _editable(config.path)
+    document.update(epoch=committee.epoch, start=committee.start)
+    if committee.anchor:
+        document["anchor"] = committee.anchor.hex()
+    members = document["members"]
+    members.extend(member_table(m) for m in committee.members if m.id not in old.committee.by_id)
+    for position in reversed(range(len(members))):
+        if members[position]["id"] not in committee.by_id:
+            del members[position]
+    clients = document.setdefault("clients", tomlkit.table())
+    for name in old.clients.keys() - config.clients.keys():
+        del clients[name]
+    clients.update({name: key.hex() for name, key in config.clients.items()})
+    _save(config.path, document, replace=True)
+    return True
+
+
+def _editable(path: Path) -> Any:
+    return tomlkit.parse(read_text(path).replace("\r\n", "\n"))
 
 
 def _locate(path: str | os.PathLike[str]) -> Path:
@@ -128,7 +156,7 @@ def _locate(path: str | os.PathLike[str]) -> Path:
     return found
 
 
-def _member_table(member: Member, listen: str | None) -> dict[str, Any]:
+def member_table(member: Member, listen: str | None = None) -> dict[str, Any]:
     table = {"id": member.id, "public_key": member.public_key.hex(), "address": member.address}
     optional = {"listen": listen, "account": member.account}
     return table | {name: value for name, value in optional.items() if value}

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from pbftnet.addresses import parse_address
 from pbftnet.errors import ConfigError
-from pbftnet.protocol.committee import MAX_MEMBERS
+from pbftnet.protocol.committee import MAX_MEMBERS, Member
 from pbftnet.protocol.membership import CLIENT_NAME_RULE, is_client_name
 
 FORMAT = 1
@@ -66,6 +66,7 @@ def _refuse_repeats(what: str, values: Iterable[Hashable]) -> None:
 
 
 Hex32 = Annotated[str, AfterValidator(_check_hex)]
+ClientName = Annotated[str, _checked_by(check_client_name)]
 Count = Annotated[int, Field(ge=0, le=2**60)]
 
 
@@ -77,6 +78,9 @@ class MemberTable(BaseModel):
     address: Annotated[str, _checked_by(check_member_address)]
     listen: Annotated[str, _checked_by(parse_address)] | None = None
     account: Annotated[str, AfterValidator(_check_account)] = ""
+
+    def to_member(self) -> Member:
+        return Member(self.id, bytes.fromhex(self.public_key), self.address, self.account)
 
 
 class CommitteeFile(BaseModel):
@@ -90,7 +94,7 @@ class CommitteeFile(BaseModel):
     start: Count = 0
     anchor: Hex32 | None = None
     members: Annotated[list[MemberTable], Field(min_length=1, max_length=MAX_MEMBERS)]
-    clients: dict[Annotated[str, _checked_by(check_client_name)], Hex32] = {}
+    clients: dict[ClientName, Hex32] = {}
     chain: dict[str, Any] | None = None
 
     @model_validator(mode="before")

@@ -27,6 +27,10 @@ class Compacted(PbftnetError):
     """The history that was asked for has been replaced by a snapshot."""
 
 
+class InvalidReceipt(PbftnetError):
+    """The receipt proves nothing under this committee file."""
+
+
 class TooLarge(PbftnetError, ValueError):
     """A request is past the size limit. It was not sent."""
 

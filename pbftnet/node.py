@@ -23,11 +23,12 @@ from pbftnet.node_log import NodeLog
 from pbftnet.protocol.application import Application
 from pbftnet.protocol.committee import Committee, Member
 from pbftnet.protocol.driver import Driver
-from pbftnet.protocol.events import EpochStarted, Event, ViewEntered
+from pbftnet.protocol.events import EpochStarted, Event, Executed, ViewEntered
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.membership import Handover
 from pbftnet.protocol.messages import Hello, Report
 from pbftnet.protocol.snapshots import application_pieces
+from pbftnet.receipts import write_receipt
 from pbftnet.storage.folder import open_data_folder
 from pbftnet.storage.store import Store
 from pbftnet.validation import Validator, VetApproval
@@ -106,6 +107,10 @@ class Node:
         Raises `Compacted` where the log no longer reaches back to the reader.
         """
         return self._history.read(since)
+
+    def receipt(self, event: Executed) -> bytes:
+        """Proof for `verify_receipt` that this batch was ordered. It shows the whole batch."""
+        return write_receipt(event, self._driver.epochs, self._driver.replica.checkpoints.stable)
 
     def report(self) -> Report:
         driver, gateway = self._driver, self._gateway

@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 
 import pbftnet
+from pbftnet.cards import folder_layout
+from pbftnet.config_schema import check_member_address
 from pbftnet.founding import DEFAULT_PORT, LOOPBACK, consecutive_addresses
 from pbftnet.protocol.committee import MAX_MEMBERS
-from pbftnet_cli.options import AppOption
+from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
 
 
 def init(
@@ -38,3 +40,53 @@ def _describe(config: pbftnet.Config) -> None:
         f"Wrote {config.path}. Members: {len(committee.members)}, of which {committee.f} may "
         f"fail or lie. Clients: {', '.join(config.clients) or 'none'}."
     )
+
+
+def keygen(
+    id: Annotated[
+        int | None, typer.Option(min=0, help="Make a member's key, for an id never used before.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Where others dial it, like /dns/a.example.org/tcp/7400.")
+    ] = None,
+    chain: Annotated[
+        bool, typer.Option("--chain", help="Make the member's chain key too.")
+    ] = False,
+    client: Annotated[str | None, typer.Option(help="Make a client's key, of this name.")] = None,
+    folder: Annotated[Path, typer.Option(help="Where the files go.")] = Path(),
+) -> None:
+    """Make one key under keys/, and a card with its public part. Share only the card."""
+    if client is not None and id is None and address is None and not chain:
+        card = pbftnet.create_client(folder, client)
+    elif client is None and id is not None and address is not None:
+        address = check_member_address(address)
+        account = _chain_account(folder, id) if chain or _has_chain(folder) else ""
+        card = pbftnet.create_member(folder, id, address, account)
+    else:
+        raise pbftnet.ConfigError("give --id and --address for a member, or --client NAME alone.")
+    print(card.read_text(encoding="utf-8"))
+    print(f"Wrote {card}, for `pbftnet assemble` or `pbftnet member add`. Keep keys/ private.")
+
+
+def assemble(
+    cards: Annotated[list[Path], typer.Argument(help="Every member's and client's card.")],
+    app: AppOption = None,
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Build a new committee's file from cards. The same cards give the same file anywhere."""
+    assembled = pbftnet.assemble(config, map(pbftnet.read_card, cards), app)
+    _describe(assembled)
+    print("Each operator keeps it beside keys/, and runs `pbftnet node --id ID`.")
+
+
+def _has_chain(folder: Path) -> bool:
+    return (folder / DEFAULT_CONFIG).exists() and pbftnet.load_config(folder).chain is not None
+
+
+def _chain_account(folder: Path, id: int) -> str:
+    """A chain key that the operator has put in place is used as it is."""
+    from pbftnet_chain import create_key, member_key_path
+    from pbftnet_cli.chain_options import unlock
+
+    path = member_key_path(folder_layout(folder), id)
+    return unlock(path).address if path.exists() else create_key(path)

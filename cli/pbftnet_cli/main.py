@@ -25,6 +25,7 @@ COMMANDS = {
     "status": Command("status:status", "Show who leads, who lags and who is unreachable."),
     "kv": Command("kv:app", "Use the default key-value application."),
     "member": Command("member:app", "Change the members or clients of a running committee."),
+    "verify": Command("verify:verify", "Check a receipt against the committee file, offline."),
     "bench": Command("bench:bench", "Measure throughput and latency on real nodes.", "all"),
     "simulate": Command("simulate:simulate", "Run the protocol under seeded faults."),
     "demo": Command("demo:demo", "Run the whole learning platform on this machine.", "learner"),

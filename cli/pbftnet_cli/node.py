@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 import pbftnet
+from pbftnet.addresses import parse_address
 from pbftnet.daemon import until_signalled
 from pbftnet.monitor import DEFAULT_METRICS
 from pbftnet_cli.logs import Level, start_logging
-from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
+from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption, is_on_chain
 
 LevelOption = Annotated[Level, typer.Option(help="The least that is logged.")]
 LogJsonOption = Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")]
@@ -20,6 +21,10 @@ def node(
     id: Annotated[int, typer.Option(help="Which member this is.")],
     app: AppOption = None,
     config: ConfigOption = DEFAULT_CONFIG,
+    listen: Annotated[
+        str | None,
+        typer.Option(help="If not on its advertised address, like /ip4/0.0.0.0/tcp/7400."),
+    ] = None,
     metrics: Annotated[
         str,
         typer.Option(
@@ -36,9 +41,11 @@ def node(
     """
     start_logging(log_level, log_json)
     loaded = pbftnet.load_config(config)
+    if listen is not None:
+        loaded = replace(loaded, listen=loaded.listen | {id: str(parse_address(listen))})
     application = pbftnet.load_application(app or loaded.app)
     daemon = pbftnet.Daemon(loaded, id, application, metrics=None if metrics == "off" else metrics)
-    if loaded.chain and "meta" in loaded.chain:
+    if is_on_chain(loaded):
         from pbftnet_chain import anchor, vet_approval
 
         daemon = replace(daemon, beside=[anchor], vet_approval=vet_approval(loaded))
