@@ -43,8 +43,12 @@ class Driver:
     ) -> None:
         """`origin` is the committee file; `votes` is False if the data folder was lost."""
         records = archive.recover()
-        origins = [record for record in records if isinstance(record, Origin)]
-        self.origin = origins[0] if origins else origin
+        origins = {each.committee.epoch: each for each in records if isinstance(each, Origin)}
+        is_untouched = all(isinstance(r, Origin) for r in records) and not archive.has_decision(1)
+        if is_untouched and origins.keys() == {origin.committee.epoch} == {0}:
+            # It has promised nothing, so a founder that was given the wrong file may have another.
+            origins, records = {}, []
+        self.origin = next(iter(origins.values()), origin)
         self.id = origin.committee.by_key[signer.public_key].id
         self.limits = limits
         self.archive = archive
