@@ -32,5 +32,8 @@ def median(name: str, updates: Sequence[Update]) -> Floats:
     """The median change at each position of one tensor, flat."""
     tensors = [update.values[name] for update in updates]
     scales = np.array([[update.scales[name]] for update in updates])
+    if len(updates) == 2:
+        # The median of two is their mean, which either could ruin. So "no change" gets a vote.
+        tensors, scales = [*tensors, tensors[0]], np.vstack([scales, [0.0]])
     parts = [np.median(block * scales, axis=0) for block in blocks(tensors)]
     return np.concatenate([*parts, np.zeros(0)])[: tensors[0].size]

@@ -16,6 +16,8 @@ from pbftnet_learner.rules.memory import (
     unpack_floats,
 )
 
+_MEAN_OVER_ROUNDS = 10
+
 
 class Evidence:
     def __init__(self, geometry: Geometry, memory: Memory, records: list[Record]) -> None:
@@ -24,7 +26,9 @@ class Evidence:
         self.packed = [pack_direction(sketch) for sketch in geometry.sketches]
         self.habits = unit(unpack_directions([record.habit for record in records]))
         self.suspicion = np.array([record.suspicion for record in records])
+        self.rounds = np.array([record.rounds for record in records])
         self._memory = memory
+        self._records = records
         self._progress = unit(geometry.model_sketch - unpack_floats(memory.first_model))
         self._last_step = unit(geometry.model_sketch - unpack_floats(memory.last_model))
 
@@ -49,6 +53,22 @@ class Evidence:
         cosines = self.geometry.parameters.cosines
         everyone = np.arange(len(crowd))
         return np.array([np.median(cosines[i, crowd & (everyone != i)]) for i in everyone])
+
+    @cached_property
+    def mean_with_model(self) -> Floats:
+        return self._running_mean([record.with_model for record in self._records], self.with_model)
+
+    def mean_response(self, crowd: Mask) -> Floats:
+        """The running mean cosine between how an update has turned and how the crowd's have.
+
+        Each step of the model turns all true gradients of real data the same way, even near
+        convergence. It turns reversed ones the other way, and fabricated ones not at all.
+        """
+        last = unit(unpack_directions([record.last for record in self._records]))
+        turns = unit(self.directions - last) * last.any(axis=1, keepdims=True)
+        others = total(turns[crowd]) - turns * crowd[:, None]
+        before = [record.response for record in self._records]
+        return self._running_mean(before, dot(turns, unit(others)))
 
     @cached_property
     def overlaps(self) -> Floats:
@@ -82,3 +102,8 @@ class Evidence:
         past = unpack_directions([records.get(name, Record()).last for name in trainers])
         lengths = root(dot(now, now)[:, None] * dot(past, past)[None, :])
         return root(2 - 2 * ratio(now @ past.T, lengths))
+
+    def _running_mean(self, before: list[float], now: Floats) -> Floats:
+        """It starts with a trainer's second update, the first that can have turned."""
+        uptake = ratio(1, np.minimum(self.rounds, _MEAN_OVER_ROUNDS))
+        return (1 - uptake) * np.array(before) + uptake * now

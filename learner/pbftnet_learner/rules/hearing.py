@@ -20,6 +20,10 @@ _ROUNDING, _SAME_WORK = 1e-3, 0.05
 # Shares of the usual distance to the second nearest direction.
 _TOGETHER, _APART = 0.6, 0.9
 _BLOC = 3
+_CONSENSUS = 0.15
+_RESPONSIVE = 0.25
+_ALLOWANCE = 0.6
+_SETTLED_AFTER_ROUNDS = 5
 # Allies overlap this many times more with each other than with the rest.
 _ALLIED = 8.0
 # Cosines between sketches are no more precise than this.
@@ -53,6 +57,8 @@ class Hearing:
         self.margin = np.ones(len(trainers))
         """1 for an update well clear of every bar, down to 0.1 for one that barely passed."""
         self.bloc_sizes = np.ones(len(trainers))
+        self.response = np.zeros(len(trainers))
+        self.usual_length = memory.usual_length
         self._trainers = trainers
         self._evidence = evidence
         self._memory = memory
@@ -65,22 +71,30 @@ class Hearing:
         self._check_replays()
         self._check_buffers()
         self._find_blocs()
+        self.response = self._evidence.mean_response(self._crowd())
         # The second pass sets its bars without those whom the first has caught.
         for _ in range(2):
             self._check_against_model()
             self._check_against_own_past()
             self._check_against_peers()
+        self._check_conduct()
         self._check_substance()
 
-    def usual_length(self) -> float:
-        crowd = self._crowd()
-        if not crowd.any() or (crowd.sum() < _SMALL_CROWD and self._memory.usual_length):
-            return self._memory.usual_length
-        return float(np.median(self._gram.norms[crowd]))
-
     def _check_lengths(self) -> None:
-        self._flag(self._gram.norms == 0, "it changes no parameter")
-        relative = ratio(self._gram.norms, self.usual_length())
+        lengths, remembered = self._gram.norms, self._memory.usual_length
+        self._flag(lengths == 0, "it changes no parameter")
+        crowd = lengths[self._crowd()]
+        if len(crowd) >= _SMALL_CROWD:
+            self.usual_length = float(np.median(crowd))
+        elif remembered and len(crowd):
+            # With no majority, the past stands in for one, and is let go of gradually.
+            self.usual_length = float(np.clip(crowd.min(), remembered / 2, remembered * 2))
+        elif len(crowd):
+            # With no past either, nobody can be blamed. Clipping limits the harm.
+            model_norm = self._evidence.geometry.model_norm
+            self.usual_length = min(float(crowd.min()), model_norm or np.inf)
+            return
+        relative = ratio(lengths, self.usual_length)
         self._flag(relative > _ABSURD, "it is {:.3g} times as long as the usual update", relative)
         self._flag(relative < _EMPTY, "it is only {:.2g} of the usual update's length", relative)
 
@@ -134,13 +148,13 @@ class Hearing:
     def _check_against_model(self) -> None:
         cosines = self._evidence.with_model
         if self._memory.records and (norm := self._norm(cosines, self._crowd())):
-            bar = max(norm.opposed_below, norm.absent_below)
+            # The model is wrong about rare data too. Unlike fabricated data, that overlaps with
+            # the crowd's and responds to the model, and so earns a lower bar.
+            strict = max(norm.opposed_below, norm.absent_below)
+            allowance = max(strict, 0) + _ALLOWANCE * np.maximum(self.response, 0)
+            realness = np.clip(self._substance() / _LEAST_SUBSTANCE - 1.5, 0, 1)
+            bar = strict - np.maximum(realness, self._responsive()) * allowance
             self._require(cosines, bar, norm, "it works against what the model has learnt")
-            # A bloc gets no benefit of the doubt, so long as the crowd is clearly teaching.
-            if norm.median > norm.spread / 2:
-                idle = (self.bloc_sizes >= _BLOC) & (cosines < norm.median / 2)
-                reason = "it is one of {:.0f} that move as one and add little to the model"
-                self._flag(idle, reason, self.bloc_sizes)
 
     def _check_against_own_past(self) -> None:
         has_past = np.asarray(self._evidence.habits.any(axis=1))
@@ -156,20 +170,46 @@ class Hearing:
             return
         cosines = self._evidence.with_peers(crowd)
         # Trainers with skewed data disagree as a matter of course; then there is no consensus.
-        if (norm := self._norm(cosines, crowd)) and norm.median > norm.spread:
-            bar = max(min(norm.opposed_below, -norm.median / 2), norm.absent_below)
+        if (norm := self._norm(cosines, crowd)) and norm.median > max(norm.spread, _CONSENSUS):
+            bar = min(norm.opposed_below, -norm.median / 2)
+            if not self._memory.records:
+                # In the first round there is no other witness against labels that mean nothing.
+                bar = max(bar, norm.absent_below)
             self._require(cosines, bar, norm, "it disagrees with a consensus of the other updates")
 
+    def _check_conduct(self) -> None:
+        crowd = self._crowd()
+        evidence = self._evidence
+        conduct = evidence.mean_with_model + self.response / 2
+        settled = evidence.rounds >= _SETTLED_AFTER_ROUNDS
+        if norm := self._norm(conduct, crowd & settled):
+            # A bad past is not held against an update that is better than most.
+            doubtful = settled & (evidence.with_model < np.median(evidence.with_model[crowd]))
+            cosines = np.where(doubtful, conduct, 1)
+            reason = "its author's updates have long run against the model and the others"
+            self._require(cosines, norm.opposed_below, norm, reason)
+
     def _check_substance(self) -> None:
-        if (crowd := self._crowd()).sum() >= _LARGE_CROWD:
-            substance = self._evidence.substance(crowd)
-            usual = np.median(substance[crowd])
-            bars = usual * _LEAST_SUBSTANCE * (1 + self._evidence.suspicion / 2)
+        if self._crowd().sum() >= _LARGE_CROWD:
+            substance = self._substance()
+            bars = _LEAST_SUBSTANCE * (1 + self._evidence.suspicion / 2)
             reason = (
                 "it looks like noise or the model's own past steps: "
                 "it has {:.2f} of the usual overlap with the other updates"
             )
-            self._flag(substance < bars, reason, ratio(substance, usual))
+            self._flag((substance < bars) & ~self._responsive(), reason, substance)
+
+    def _responsive(self) -> Mask:
+        """Who responds to the model's steps as clearly as only real data does."""
+        return self.response > max(float(np.median(self.response[self._crowd()])) / 2, _RESPONSIVE)
+
+    def _substance(self) -> Floats:
+        """As a share of the crowd's median. Too small a crowd gives everyone 1."""
+        if (crowd := self._crowd()).sum() >= _LARGE_CROWD:
+            substance = self._evidence.substance(crowd)
+            if (usual := float(np.median(substance[crowd]))) > 0:
+                return substance / usual
+        return np.ones(len(crowd))
 
     def _crowd(self) -> Mask:
         """Who sets the bars: independent trainers with a clean record, if they are the majority."""
@@ -186,7 +226,7 @@ class Hearing:
         # A few updates often look more alike than their kind really is.
         return _Norm(median, max(deviation, _LEAST_SPREAD) * (1 + 4 / count))
 
-    def _require(self, cosines: Floats, bar: float, norm: _Norm, reason: str) -> None:
+    def _require(self, cosines: Floats, bar: float | Floats, norm: _Norm, reason: str) -> None:
         """Recent flags raise a trainer's bar, by up to one spread."""
         reason += f": cosine {{:z.2f}}, where the median is {norm.median:z.2f}"
         self._flag(cosines < bar + norm.spread * self._evidence.suspicion, reason, cosines)

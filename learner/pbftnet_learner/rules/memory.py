@@ -17,6 +17,10 @@ class Record(msgspec.Struct, frozen=True):
     round: int = 0
     suspicion: float = 0.0
     """A decaying share of flagged uploads, from 0 to 1."""
+    rounds: int = 0
+    with_model: float = 0.0
+    response: float = 0.0
+    """Running means of two figures of `Evidence`, over this many rounds."""
     last: bytes = bytes(SKETCH_SIZE)
     """The direction of the last upload."""
     habit: bytes = bytes(SKETCH_SIZE)

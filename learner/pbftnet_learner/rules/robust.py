@@ -34,12 +34,18 @@ class Robust(Rule):
         habits = (1 - uptake) * evidence.habits + uptake * evidence.directions
         next_records = {
             trainer: Record(
-                uploads.round, float(suspicion[i]), evidence.packed[i], pack_direction(habits[i])
+                round=uploads.round,
+                suspicion=float(suspicion[i]),
+                rounds=records[i].rounds + 1,
+                with_model=float(evidence.mean_with_model[i]),
+                response=float(hearing.response[i]),
+                last=evidence.packed[i],
+                habit=pack_direction(habits[i]),
             )
             for i, trainer in enumerate(uploads.trainers)
         }
 
-        usual, lengths = hearing.usual_length(), geometry.parameters.norms
+        usual, lengths = hearing.usual_length, geometry.parameters.norms
         influence = (1 - evidence.suspicion / 2) / hearing.bloc_sizes
         effort = np.minimum(1, ratio(2 * lengths, usual))
         return Judgement(
