@@ -25,7 +25,8 @@ def open_store(
     source: Config | ChainSettings, *, user: str
 ) -> contextlib.AbstractAsyncContextManager[ModelStore]:
     """`user` owns the pins: a member's name or an account's address."""
-    return store_at(_settings(source).store, user=user)
+    settings = _settings(source)
+    return store_at(settings.store, user=user, public=settings.public_store)
 
 
 async def discover(rpc: str | None, meta: str, *, path: Path = Path("pbftnet.toml")) -> Config:

@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
-import pbftnet
-from pbftnet import Committee, Config, ConfigError, Member, PbftnetError
+from pbftnet import Committee, Config, ConfigError, Executed, Handover, Member, Node, PbftnetError
 from pbftnet_chain.access import open_meta
 from pbftnet_chain.errors import ChainError, Reverted
 from pbftnet_chain.keys import ChainKey, load_member_key, recover
 from pbftnet_chain.meta import Meta
 from pbftnet_chain.settings import ChainSettings
-from pbftnet_chain.statements import handover_digest, member_fields
+from pbftnet_chain.statements import handover_digest
 
 # In units of the chain's polling interval.
 RECHECK_POLLS = 30
@@ -22,7 +21,7 @@ RELAY_TURN_POLLS = 15
 logger = logging.getLogger(__name__)
 
 
-async def anchor(node: "pbftnet.Node") -> None:
+async def anchor(node: Node) -> None:
     """Run beside a node until cancelled. Raises only at the start, for a bad key or setting.
 
     It compares the node with the contract and sends what is missing. So it keeps no state, and an
@@ -48,20 +47,21 @@ async def anchor(node: "pbftnet.Node") -> None:
                     logger.info("the chain is following again")
                 complaint, polls = None, RECHECK_POLLS
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), polls * meta.chain.poll_seconds)
+                async with asyncio.timeout(polls * meta.chain.poll_seconds):
+                    await changed.wait()
 
 
-async def _watch(node: "pbftnet.Node", changed: asyncio.Event) -> None:
+async def _watch(node: Node, changed: asyncio.Event) -> None:
     while True:
         # Falling behind a busy node loses events, which the periodic check makes up for.
         with contextlib.suppress(PbftnetError):
             async for event in node.events():
-                if not isinstance(event, pbftnet.Executed):
+                if not isinstance(event, Executed):
                     changed.set()
         await asyncio.sleep(1)
 
 
-async def _catch_up(node: "pbftnet.Node", meta: Meta, key: ChainKey) -> None:
+async def _catch_up(node: Node, meta: Meta, key: ChainKey) -> None:
     seen = await meta.view(confirmed=False)
     if seen.committee.id != node.committee.id:
         raise ChainError(f"the meta contract {meta.address} belongs to another committee.")
@@ -71,7 +71,7 @@ async def _catch_up(node: "pbftnet.Node", meta: Meta, key: ChainKey) -> None:
     committee, view = node.committee, node.view
     if seen.committee.epoch != committee.epoch or node.id not in committee.by_id:
         return
-    if member_fields(seen.committee.members) != member_fields(committee.members):
+    if seen.committee.by_key.keys() != committee.by_key.keys():
         raise ChainError(f"the meta contract has other members for epoch {committee.epoch}.")
     if seen.view < view and not await meta.contract.read(
         "hasVotedForView", key.address, view, confirmed=False
@@ -79,20 +79,33 @@ async def _catch_up(node: "pbftnet.Node", meta: Meta, key: ChainKey) -> None:
         await meta.change_view(key, committee.epoch, view, confirm=False)
 
 
-async def _relay_handovers(node: "pbftnet.Node", meta: Meta, key: ChainKey) -> None:
+async def _relay_handovers(node: Node, meta: Meta, key: ChainKey) -> None:
     # One relay is enough, so members take turns instead of all paying for it.
     turn = sum(member.id < node.id for member in node.committee.members)
     await asyncio.sleep(turn * RELAY_TURN_POLLS * meta.chain.poll_seconds)
     for handover in node.handovers:
-        if handover.epoch == await meta.contract.read("epoch", confirmed=False) + 1:
-            signatures = handover.approvals.values()
-            try:
-                await meta.hand_over(
-                    key, handover.epoch, handover.members, signatures, confirm=False
-                )
-            except Reverted as refusal:
-                if refusal.reason != "wrong epoch":
-                    raise
+        seated = (await meta.view(confirmed=False)).committee
+        if handover.epoch != seated.epoch + 1:
+            continue
+        members, signatures = _as_signed(handover, seated, meta), handover.approvals.values()
+        try:
+            await meta.hand_over(key, handover.epoch, members, signatures, confirm=False)
+        except Reverted as refusal:
+            if refusal.reason != "wrong epoch":
+                raise
+
+
+def _as_signed(handover: Handover, seated: Committee, meta: Meta) -> Sequence[Member]:
+    """Founders' addresses come from the committee file, which may have changed since then."""
+    accounts = {member.account for member in seated.members}
+    for members in ([seated.by_id.get(m.id, m) for m in handover.members], handover.members):
+        digest = handover_digest(meta.chain.id, meta.address, handover.epoch, members)
+        if all(recover(digest, signature) in accounts for signature in handover.approvals.values()):
+            return members
+    raise ChainError(
+        f"the approvals of epoch {handover.epoch} were not signed for this meta contract, "
+        "or for other addresses than the committee file now gives."
+    )
 
 
 def sign_handover(config: Config, member_id: int, successor: Committee) -> bytes:

@@ -52,6 +52,8 @@ class ChainSettings(BaseModel):
     """Blocks that must follow one before it is trusted. Unset: "finalized", or 0 on a devnet."""
     store: Annotated[str, Field(min_length=1)] = "store"
     """A folder beside the committee file, or the multiaddr of a kubo node's API."""
+    public_store: bool = False
+    """Whether files may go to an IPFS node on the public network."""
     max_fee_gwei: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 500
     bump_seconds: Annotated[float, Field(gt=0)] = 36
     """How long a transaction may wait for a block before its fee is raised."""

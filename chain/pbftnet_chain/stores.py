@@ -37,6 +37,7 @@ class ModelStore(ABC):
         if len(data) > max_bytes:
             raise FileInvalid(f"{cid} is larger than {max_bytes} bytes, the limit.")
         if await asyncio.to_thread(cid_of, data) != cid:
+            # kubo reports a failure in mid-stream only in a trailer, so it looks like this too.
             raise FileInvalid(f"the content of {cid} does not match its CID.")
         # Pinning by CID would let the store download a file of any size.
         if pin:
@@ -116,7 +117,7 @@ class FolderStore(ModelStore):
     def _pins(self, cid: str) -> Iterator[Path]:
         with self._errors():
             (self.folder / "pins").mkdir(parents=True, exist_ok=True)
-            # One lock for each last letter: few files, and writers seldom wait for each other.
+            # One lock for each letter: few files, and writers seldom wait for each other.
             with FileLock(self.folder / "pins" / f"{cid[-2]}.lock"):
                 yield self.folder / "pins" / cid
 
@@ -131,8 +132,9 @@ class FolderStore(ModelStore):
 class IpfsStore(ModelStore):
     """A kubo node's RPC API. Pins belong to the node, so each user needs a node of its own."""
 
-    def __init__(self, api: str) -> None:
+    def __init__(self, api: str, public: bool) -> None:
         self.api = api
+        self._may_publish = public
         try:
             self._client = aioipfs.AsyncIPFS(maddr=api)
         except aioipfs.InvalidNodeAddressError as error:
@@ -157,6 +159,8 @@ class IpfsStore(ModelStore):
     async def _pin(self, cid: str, data: bytes) -> None:
         with self._errors():
             async with asyncio.timeout(IPFS_CALL_TIMEOUT_S):
+                if not self._may_publish:
+                    await self._refuse_public_network()
                 added = await self._client.add_bytes(
                     data,
                     cid_version=1,
@@ -178,6 +182,16 @@ class IpfsStore(ModelStore):
                 if await self._client.pin.rm(cid) is None:  # How this call reports a dead node.
                     raise aioipfs.IPFSConnectionError
 
+    async def _refuse_public_network(self) -> None:
+        """Every CID is on the chain, so on a stock node anyone could fetch every update."""
+        if (listed := await self._client.bootstrap.list()) is None:
+            raise aioipfs.IPFSConnectionError
+        if any(peer == "auto" or "bootstrap.libp2p.io" in peer for peer in listed["Peers"] or []):
+            raise StoreError(
+                f"the IPFS node at {self.api} joins the public network, where anyone could read "
+                "this file. Use a private swarm, or set `public_store = true` under [chain]."
+            )
+
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
@@ -195,12 +209,14 @@ def is_ipfs(location: str) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def store_at(location: str | Path, *, user: str) -> AsyncIterator[ModelStore]:
+async def store_at(
+    location: str | Path, *, user: str, public: bool = False
+) -> AsyncIterator[ModelStore]:
     """`location` is a folder, or the multiaddr of a kubo node's API. `user` owns the pins."""
     if not is_ipfs(str(location)):
         yield FolderStore(Path(location), user)
         return
-    store = IpfsStore(str(location))
+    store = IpfsStore(str(location), public)
     try:
         yield store
     finally:

@@ -7,6 +7,7 @@ transaction, such as one from a second process with the same key, it simply star
 
 import asyncio
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +29,10 @@ SEND_TIMEOUT_S = 3600.0
 MAX_FAILED_RUNS = 3
 # An upload that others overtake may fill two more storage slots than it did in the estimate.
 GAS_MARGIN = 60_000
-# Words with which nodes refuse a transaction that waiting or a higher fee will sort out.
-PASSING_REFUSALS = ("known", "already", "nonce", "underpriced", "fee", "full", "replace")
+# How nodes refuse a transaction that waiting or a higher fee will sort out. No codes are agreed.
+PASSING_REFUSAL = re.compile(
+    r"\bknown|already|nonce|underpriced|base ?fee|fee ?too ?low|\bfull|replace", re.IGNORECASE
+)
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +81,8 @@ class Transaction:
                         raise Reverted(f"transaction {receipt.hash} failed in its block")
                 elif receipt and (not confirm or await self._is_confirmed(receipt)):
                     return receipt
-            except ChainUnavailable:
+            except (ChainUnavailable, RpcError):
+                # Giving up while a version may be in flight would leave the outcome unknown.
                 if not self._hashes:
                     raise
             await asyncio.sleep(self._chain.poll_seconds)
@@ -89,7 +93,7 @@ class Transaction:
         nonce = await self._next_nonce()
         try:
             gas = await self._estimate()
-        except Reverted:
+        except (Reverted, OutOfFunds):
             # An earlier version may have been mined a moment ago, and be the cause.
             if receipt := await self._receipt():
                 return receipt
@@ -117,8 +121,9 @@ class Transaction:
     async def _estimate(self) -> int:
         call = {"from": self._key.address, "data": "0x" + self._data.hex()} | self._target
         try:
+            # On the pending block, this transaction's own earlier version could make it revert.
             gas = await self._chain.rpc.quantity(
-                "eth_estimateGas", call | {"value": hex(self._value)}
+                "eth_estimateGas", call | {"value": hex(self._value)}, "latest"
             )
         except RpcError:
             await self._check_balance(self._value + 1)
@@ -157,12 +162,12 @@ class Transaction:
         try:
             await self._chain.rpc.request("eth_sendRawTransaction", "0x" + raw.hex())
         except RpcError as error:
-            refusal = str(error).lower()
-            if "funds" not in refusal and any(word in refusal for word in PASSING_REFUSALS):
+            if PASSING_REFUSAL.search(str(error)):
                 return
             # A repeat after a lost reply can be refused for any reason, and an earlier version
             # can still be mined. Only a first version that is in no block has surely failed.
             if is_new and len(self._hashes) == 1 and not await self._receipt():
+                self._hashes.clear()
                 await self._check_balance(self._value + gas * fee)
                 raise
             logger.warning("%s", error)
@@ -176,11 +181,7 @@ class Transaction:
 
     async def _receipt(self) -> Receipt | None:
         for hash in reversed(self._hashes):
-            try:
-                found = await self._chain.rpc.request("eth_getTransactionReceipt", hash)
-            except RpcError as error:
-                # Such as geth's "transaction indexing is in progress".
-                raise ChainUnavailable(str(error)) from error
+            found = await self._chain.rpc.request("eth_getTransactionReceipt", hash)
             if found and found["blockNumber"]:
                 return Receipt(
                     hash=hash,

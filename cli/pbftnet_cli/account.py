@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from pbftnet_chain import Meta, Role, create_key, format_amount, parse_address
-from pbftnet_cli.chain_options import CONFIG, ConfigOption, JsonOption, report, unlock, with_meta
+from pbftnet_cli.chain_options import report, unlock, with_meta
+from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 
 app = typer.Typer(help="Make chain keys, and look at accounts.")
 AccountArgument = Annotated[str, typer.Argument(help="An address, or a chain key file.")]
@@ -28,7 +29,7 @@ def new(
 
 @app.command()
 def show(
-    account: AccountArgument, config: ConfigOption = CONFIG, as_json: JsonOption = False
+    account: AccountArgument, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
 ) -> None:
     """Show an account's address, balance and roles."""
     address = address_of(account)
@@ -46,7 +47,7 @@ def show(
 
 
 @app.command()
-def fund(account: AccountArgument, config: ConfigOption = CONFIG) -> None:
+def fund(account: AccountArgument, config: ConfigOption = DEFAULT_CONFIG) -> None:
     """Give an account money, on the devnet or anvil."""
     address = address_of(account)
     with_meta(config, lambda meta: meta.chain.fund(address))

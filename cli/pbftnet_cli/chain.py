@@ -18,16 +18,8 @@ from pbftnet_chain import (
     local_member_keys,
     parse_address,
 )
-from pbftnet_cli.chain_options import (
-    CONFIG,
-    ConfigOption,
-    JsonOption,
-    KeyOption,
-    RecipientOption,
-    report,
-    unlock,
-    with_meta,
-)
+from pbftnet_cli.chain_options import KeyOption, RecipientOption, report, unlock, with_meta
+from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 
 
 class RoleName(StrEnum):
@@ -69,7 +61,7 @@ def deploy(
     ] = 14,
     min_rounds: Annotated[int, typer.Option(min=1, help="For a task to give reputation.")] = 3,
     min_trainers: Annotated[int, typer.Option(min=1, help="For a task to give reputation.")] = 3,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Put the committee's contracts on the chain, and record them in the committee file."""
@@ -89,7 +81,7 @@ def deploy(
         as_json,
         {"meta": settings.meta, "chain_id": settings.chain_id},
         f"The meta contract is {settings.meta}, on chain {settings.chain_id}.",
-        f"It is recorded in {deployed.path}. Give that file to every operator.",
+        f"It is recorded in {deployed.path}. Give that file to every operator, and restart nodes.",
     )
 
 
@@ -99,7 +91,7 @@ def discover(
         str | None,
         typer.Option(help="Recorded in the committee file; put a secret one in $PBFTNET_RPC."),
     ] = None,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Write a committee file from the chain, for a client, publisher or trainer."""
     found = asyncio.run(pbftnet_chain.discover(rpc, meta, path=config))
@@ -115,7 +107,7 @@ def admit(
     key: Annotated[
         list[Path] | None, typer.Option(help="A member's chain key. Default: all under keys/.")
     ] = None,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Vote to admit publishers or trainers. It takes a quorum, at once or operator by operator."""
@@ -141,7 +133,7 @@ def claim(
     key: KeyOption,
     task: Annotated[str | None, typer.Argument(help="Default: every task.")] = None,
     to: RecipientOption = None,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Withdraw what a trainer has earned."""
@@ -161,7 +153,7 @@ def reputation(
     trainer: Annotated[str, typer.Argument(help="The trainer's address.")],
     publisher: Annotated[str | None, typer.Option(help="As this publisher sees it.")] = None,
     alpha: Annotated[float, typer.Option(min=0, max=1, help="The direct part's weight.")] = 0.5,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Show a trainer's reputation, from −1 to 1. It changes when a task finishes."""

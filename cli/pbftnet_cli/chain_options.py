@@ -11,13 +11,15 @@ import typer
 
 from pbftnet import load_config
 from pbftnet_chain import ChainKey, Meta, PasswordNeeded, open_meta
+from pbftnet_cli import options
 from pbftnet_cli.main import one_line
 
 Result = TypeVar("Result")
 
-CONFIG = Path("pbftnet.toml")
-ConfigOption = Annotated[Path, typer.Option("--config", help="The committee file.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+CONFIG = options.DEFAULT_CONFIG
+ConfigOption = options.ConfigOption
+JsonOption = options.JsonOption
+
 KeyOption = Annotated[
     Path,
     typer.Option(

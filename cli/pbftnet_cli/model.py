@@ -7,14 +7,8 @@ import typer
 
 from pbftnet import ConfigError, PbftnetError, write_atomically
 from pbftnet_chain import Meta, cid_of, open_store, read_model_file
-from pbftnet_cli.chain_options import (
-    CONFIG,
-    ConfigOption,
-    JsonOption,
-    TaskArgument,
-    report,
-    with_meta,
-)
+from pbftnet_cli.chain_options import TaskArgument, report, with_meta
+from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 
 app = typer.Typer(help="Fetch a task's models, and prove who owns one.")
 
@@ -27,7 +21,7 @@ def get(
         int | None, typer.Option(min=0, help="The model after this round. Default: the newest.")
     ] = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the store.")] = 60,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Save a task's model as a safetensors file, checked against the chain."""
@@ -48,7 +42,7 @@ def get(
 
 
 @app.command()
-def verify(file: Path, config: ConfigOption = CONFIG, as_json: JsonOption = False) -> None:
+def verify(file: Path, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
     """Say who owns a model, and which task, round and block first recorded it."""
     cid = cid_of(read_model_file(file))
     records = with_meta(config, lambda meta: meta.model_records(cid))

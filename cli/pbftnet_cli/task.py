@@ -17,9 +17,6 @@ from pbftnet_chain import (
     read_task_file,
 )
 from pbftnet_cli.chain_options import (
-    CONFIG,
-    ConfigOption,
-    JsonOption,
     KeyOption,
     RecipientOption,
     TaskArgument,
@@ -27,6 +24,7 @@ from pbftnet_cli.chain_options import (
     unlock,
     with_meta,
 )
+from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 
 app = typer.Typer(help="Publish and follow learning tasks.")
 
@@ -35,7 +33,7 @@ app = typer.Typer(help="Publish and follow learning tasks.")
 def publish(
     file: Annotated[Path, typer.Argument(help="The task file, in TOML.")],
     key: KeyOption,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Publish a task, and pay rounds × budget into its escrow."""
@@ -57,7 +55,7 @@ def publish(
 @app.command("list")
 def list_tasks(
     finished: Annotated[bool, typer.Option("--all", help="Finished tasks too.")] = False,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """List the open tasks."""
@@ -75,7 +73,9 @@ def list_tasks(
 
 
 @app.command()
-def show(task: TaskArgument, config: ConfigOption = CONFIG, as_json: JsonOption = False) -> None:
+def show(
+    task: TaskArgument, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
+) -> None:
     """Show a task's settings, round, money and settled rounds."""
 
     async def run(meta: Meta) -> None:
@@ -107,7 +107,7 @@ def show(task: TaskArgument, config: ConfigOption = CONFIG, as_json: JsonOption 
 
 
 @app.command()
-def stop(task: TaskArgument, key: KeyOption, config: ConfigOption = CONFIG) -> None:
+def stop(task: TaskArgument, key: KeyOption, config: ConfigOption = DEFAULT_CONFIG) -> None:
     """End a task once its open round is settled."""
     publisher = unlock(key)
 
@@ -126,7 +126,7 @@ def refund(
     task: TaskArgument,
     key: KeyOption,
     to: RecipientOption = None,
-    config: ConfigOption = CONFIG,
+    config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Take back what an ended task did not spend, or end one that the committee has abandoned."""
@@ -140,7 +140,7 @@ def refund(
 
 
 @app.command()
-def leave(task: TaskArgument, key: KeyOption, config: ConfigOption = CONFIG) -> None:
+def leave(task: TaskArgument, key: KeyOption, config: ConfigOption = DEFAULT_CONFIG) -> None:
     """Get off a task's roster, so that its rounds do not wait for this trainer."""
     trainer = unlock(key)
 

@@ -86,8 +86,8 @@ class Kubo:
         )
 
     @contextlib.contextmanager
-    def running(self):
-        command = [program("ipfs"), "daemon"]
+    def running(self, *options):
+        command = [program("ipfs"), "daemon", *options]
         with running(command, self.folder / "log", "Daemon is ready", self.env):
             self.api = (self.folder / "api").read_text().strip()
             yield self

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 import shutil
 import signal
 import subprocess
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from pbftnet import Committee, Config, Key, Member, load_config, write_config
+from pbftnet import found_committee, load_config
 from pbftnet_chain import Award, ChainKey, local_member_keys, open_meta, open_store
 from pbftnet_cli.main import main
 
@@ -52,14 +51,7 @@ def run(monkeypatch, capsys):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     folder = tmp_path / "le comité"
-    keys = [Key.generate() for _ in range(4)]
-    members = [
-        Member(i, k.public_key, f"/ip4/127.0.0.1/tcp/{7400 + i}") for i, k in enumerate(keys)
-    ]
-    config = Config(folder / "pbftnet.toml", Committee(secrets.token_bytes(32), tuple(members)))
-    write_config(config)
-    for id, key in enumerate(keys):
-        key.save(config.node_key_path(id))
+    found_committee(folder)
     (folder / "poids été.safetensors").write_bytes(WEIGHTS)
     monkeypatch.chdir(folder)
     return folder

@@ -105,6 +105,18 @@ async def test_kubo_collects_what_is_released_and_refuses_what_is_no_plain_file(
             await store.get(odd)
 
 
+async def test_nothing_goes_to_a_node_set_up_for_the_public_network_unasked(tmp_path):
+    with Kubo(tmp_path).running("--offline") as node:
+        node.ipfs("config", "--json", "Bootstrap", '["auto"]')
+        async with store_at(node.api, user="me") as store:
+            with pytest.raises(StoreError, match="public network"):
+                await store.put(b"update")
+            with pytest.raises(FileUnavailable):
+                await store.get(cid_of(b"update"))
+        async with store_at(node.api, user="me", public=True) as store:
+            assert await store.get(await store.put(b"update")) == b"update"
+
+
 async def test_a_dead_ipfs_node_is_not_taken_for_a_missing_file():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
