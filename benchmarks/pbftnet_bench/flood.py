@@ -1,0 +1,42 @@
+"""A greedy client, as a process of its own. It loads the benchmark's nodes until SIGTERM."""
+
+import asyncio
+import signal
+import sys
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+import pbftnet
+from pbftnet_bench.cluster import FLOODER
+from pbftnet_bench.load import Load
+from pbftnet_bench.settings import Settings, most_waiting, plan_traffic
+
+SESSIONS = 4
+INFLIGHT = 8192
+_SPARE_S = 10.0
+
+
+async def flood(config: str, settings: Settings, account: Path) -> None:
+    """Creates `account` as the flood starts, and fills it in at the end."""
+    traffic, stopped = plan_traffic(settings), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    async with AsyncExitStack() as stack:
+        clients = [
+            await stack.enter_async_context(pbftnet.connect(config, FLOODER))
+            for _ in range(SESSIONS)
+        ]
+        load = Load(clients, traffic.pool, settings.timeout)
+        async with load.closed_loop(min(INFLIGHT, most_waiting(4 * SESSIONS * traffic.size))):
+            account.touch()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopped.wait(), settings.duration + _SPARE_S)
+    outcome = load.account()
+    account.write_bytes(msgspec.json.encode([dict(outcome.acknowledged), dict(outcome.unknown)]))
+
+
+if __name__ == "__main__":
+    _, config, settings, account = sys.argv
+    uvloop.run(flood(config, msgspec.json.decode(settings, type=Settings), Path(account)))
