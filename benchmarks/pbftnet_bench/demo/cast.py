@@ -1,0 +1,65 @@
+"""The paper's 20 users on a data set. Only this side knows who attacks."""
+
+from pathlib import Path
+
+import torch
+
+from pbftnet_bench.demo.stage import Entrant
+from pbftnet_bench.experiments.attacks import paper_data
+from pbftnet_bench.experiments.results import Round, summarize
+from pbftnet_bench.experiments.roster import BUDGET, ROSTER, split
+from pbftnet_learner.datasets import load_dataset
+from pbftnet_learner.models import build_model, encode_module, set_weights
+from pbftnet_learner.trainer.torch_learner import Classifier
+from pbftnet_learner.training import Recipe, accuracy
+from pbftnet_learner.verdict import Verdict
+from pbftnet_learner.weights import read_base
+
+# A convolutional network learns less from a step, and its BatchNorm statistics must settle.
+_CONVOLUTION_STEPS = 20
+
+
+class Cast:
+    """Its users share one module, so they and `review` must run in one thread."""
+
+    budget = BUDGET
+
+    def __init__(self, dataset: str, model: str, seed: int) -> None:
+        data = load_dataset(dataset)
+        self._test = data.test
+        self._module = module = build_model(model, data.shape, data.classes, seed)
+        self.weights = encode_module(module)
+        recipe = Recipe() if model == "mlp" else Recipe(steps=_CONVOLUTION_STEPS)
+        if model == "mlp":
+            torch.set_num_threads(1)
+        self.entrants = [
+            Entrant(
+                user.name,
+                Classifier(
+                    module, paper_data(share, user, data.classes, seed), recipe, (seed, user.number)
+                ),
+                user.bid,
+            )
+            for user, share in zip(ROSTER, split(data.train, len(ROSTER), seed, None), strict=True)
+        ]
+        self._types = {
+            entrant.key.address: user.attacker_type
+            for entrant, user in zip(self.entrants, ROSTER, strict=True)
+        }
+        self.attackers = [address for address, type in self._types.items() if type]
+        self.rounds: list[Round] = []
+
+    def review(self, verdict: Verdict, model: bytes) -> Round:
+        """Take in a settled round, and test the model that it made."""
+        set_weights(self._module, read_base(model).tensors)
+        attacked = [address for address in self.attackers if address in verdict.scores]
+        self.rounds.append(Round(verdict, attacked, accuracy(self._module, self._test)))
+        return self.rounds[-1]
+
+    def rates(self) -> dict[str, float]:
+        return summarize(self.rounds)
+
+    def plot(self, rule: str, path: Path) -> None:
+        from pbftnet_bench.experiments.plots import plot_runs
+
+        plot_runs({rule: self.rounds}, path, types=self._types)

@@ -1,0 +1,1 @@
+"""What a committee member does for learning tasks. Nothing here imports torch."""

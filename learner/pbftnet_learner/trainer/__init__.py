@@ -1,0 +1,1 @@
+"""Taking part in a task as a trainer."""
