@@ -1,10 +1,12 @@
 """The plain local training step of a classifier, on a GPU where there is one."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+import pbftnet
 from pbftnet_learner.datasets import Examples
 
 _EVALUATION_BATCH = 128
@@ -19,8 +21,16 @@ class Recipe:
     learning_rate: float = 0.1
     momentum: float = 0.5
 
+    def __post_init__(self) -> None:
+        if self.steps < 1 or self.batch_size < 1:
+            raise pbftnet.ConfigError("the steps and the batch size must be at least 1")
+        if not (0 < self.learning_rate < math.inf and 0 <= self.momentum < 1):
+            raise pbftnet.ConfigError("the learning rate must be positive, and momentum in [0, 1)")
+
     def batches(self, count: int, seed: int) -> torch.Tensor:
         """A row of example numbers for each step. None repeats until all have been used."""
+        if count == 0:
+            raise pbftnet.ConfigError("there are no examples to train on")
         generator = torch.Generator().manual_seed(seed)
         needed = self.steps * self.batch_size
         epochs = [torch.randperm(count, generator=generator) for _ in range(-(-needed // count))]

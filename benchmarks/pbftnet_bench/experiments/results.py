@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from pbftnet_bench.experiments.roster import BUDGET
 from pbftnet_learner.training import Recipe
 from pbftnet_learner.verdict import Verdict
 
@@ -16,7 +17,7 @@ class Settings(msgspec.Struct, frozen=True):
     dirichlet: float | None = None
     seed: int = 0
     downsample: int = 1
-    budget: int = 1000
+    budget: int = BUDGET
     recipe: Recipe = Recipe()
 
 

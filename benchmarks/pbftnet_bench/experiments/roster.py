@@ -1,5 +1,6 @@
 """The paper's 20 users: their bids, who attacks, and how data is dealt to them."""
 
+import math
 import zlib
 from dataclasses import dataclass
 
@@ -39,6 +40,8 @@ def seed_for(*purpose: object) -> int:
 
 def split(examples: Examples, users: int, seed: int, dirichlet: float | None) -> list[Examples]:
     """Equal random shares, or each class dealt in proportions drawn from Dirichlet(α)."""
+    if dirichlet is not None and not 0 < dirichlet < math.inf:
+        raise pbftnet.ConfigError(f"Dirichlet's α must be positive, such as 0.5, not {dirichlet}")
     random = np.random.RandomState(seed_for("split", seed))
     order = random.permutation(len(examples))
     if len(order) < users * _FEWEST_EXAMPLES:

@@ -139,7 +139,9 @@ class Hearing:
         closeness = np.clip((_APART - relative) / (_APART - _TOGETHER), 0, 1)
         # Noise hides closeness, but not that allies have far more in common than with the rest.
         background = np.maximum(self._evidence.substance(self.clear, 2 / 3), _LEAST_SPREAD)
-        aloof = self._evidence.overlaps > _ALLIED * background[:, None]
+        contrasts = np.where(others, self._evidence.overlaps / background[:, None], 0.0)
+        usual_contrast = np.median(np.sort(contrasts, axis=1)[self.clear, -2])
+        aloof = contrasts > max(_ALLIED, 2 * usual_contrast)
         ties = np.where(others, np.maximum(closeness, aloof & aloof.T), 0.0)
         # One close neighbour is common by chance, so a first ally counts for nothing.
         allies = total(ties.T)
