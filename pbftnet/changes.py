@@ -16,6 +16,7 @@ Attach = Callable[[int, Committee], bytes]
 """Takes the approving member's id and the next committee, and gives the attachment."""
 
 _POLL_S = 0.02
+_PATIENCE_S = 5.0
 
 
 async def approve_change(
@@ -28,7 +29,7 @@ async def approve_change(
     """
     ids = sorted(local_members(config), key=lambda id: (id != change.remove, id))
     async with connect(config, config.node_key_path(ids[-1])) as observer:
-        before = await survey(observer)
+        before = await survey(observer, min(timeout, _PATIENCE_S))
         committee = before.committee
         approval = Approval((), committee.quorum, done=True)
         if not _has_newcomer(committee, change):
@@ -105,5 +106,5 @@ def _shows(found: Survey, change: Change) -> bool:
     if clients is None or change.remove in members:
         return False
     if change.add_client is not None:
-        return tuple(change.add_client) in clients.items()
+        return change.add_client in clients.items()
     return change.remove_client not in clients and (change.add is None or change.add.id in members)

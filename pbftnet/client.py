@@ -319,9 +319,8 @@ def default_client_key(config: Config) -> Path:
         if config.client_key_path(name).exists():
             return config.client_key_path(name)
     # A client that was admitted later is not in the founding file.
-    unlisted = [
-        path for path in (config.folder / "keys").glob("*.key") if is_client_name(path.stem)
-    ]
+    keys = (config.folder / "keys").glob("*.key")
+    unlisted = [path for path in keys if is_client_name(path.stem)]
     if len(unlisted) == 1:
         return unlisted[0]
     raise ConfigError(

@@ -129,7 +129,9 @@ def advance_config(config: Config) -> bool:
     if committee.anchor:
         document["anchor"] = committee.anchor.hex()
     members = document["members"]
-    members.extend(member_table(m) for m in committee.members if m.id not in old.committee.by_id)
+    for member in committee.members:
+        if member.id not in old.committee.by_id:
+            members.append(member_table(member))
     for position in reversed(range(len(members))):
         if members[position]["id"] not in committee.by_id:
             del members[position]
