@@ -79,7 +79,8 @@ class Cluster:
     async def start(self, id: int) -> float:
         """Start a node, or start it again. Returns the seconds until it listened."""
         # Without faults, what is measured is the very command that users run.
-        command = module_command("faulty_node") if self.settings.faults else (*COMMAND, "node")
+        takes_orders = self.settings.faults or self.settings.takes_orders
+        command = module_command("faulty_node") if takes_orders else (*COMMAND, "node")
         self.order(id)
         started, log = time.perf_counter(), self.config.folder / f"node-{id}.log"
         node = await self.supervisor.start_node(self.config, id, command=command, log=log)

@@ -28,6 +28,7 @@ _WATCH_S = 0.25
 async def run(settings: Settings) -> Result:
     plan_faults(settings)  # A mistake in them is reported before anything starts.
     async with prepared(settings) as trial:
+        await trial.fill()
         return await trial.measure()
 
 
@@ -54,7 +55,6 @@ class Trial:
         """The load lasts as long as `script`, which by default plays the settings' faults."""
         cluster, settings, load = self.cluster, self._settings, self._load
         audit = Audit(cluster, self.traffic)
-        await self._fill()
         await audit.begin()
         for fault in self._faults:
             if fault.start_s == 0:
@@ -166,7 +166,8 @@ class Trial:
             ops_after_recovery=recorder.ops_between((last + end) / 2, end),
         )
 
-    async def _fill(self) -> None:
+    async def fill(self) -> None:
+        """Put each of the key-value keys, if the traffic has any."""
         keys, size, client = self.traffic.keys, self.traffic.size, self.cluster.clients[0]
         if keys and self._settings.config:
             await self._check_is_key_value()

@@ -38,6 +38,8 @@ class Settings:
     """The committee file of a cluster that is running already."""
     key: str | None = None
     timeout: float = 30.0
+    takes_orders: bool = False
+    """Start nodes that can be made faulty, even though `faults` is empty."""
 
     def __post_init__(self) -> None:
         for option, value, least, most in (

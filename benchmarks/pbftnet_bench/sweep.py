@@ -1,6 +1,6 @@
 """Running many points, each several times, with a peer beside them."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -12,7 +12,7 @@ from pbftnet_bench.results import Result, combine
 from pbftnet_bench.run import run
 from pbftnet_bench.settings import Settings
 
-Runner = Callable[[Settings], Awaitable[Result]]
+Runner = Callable[[Settings], Coroutine[Any, Any, Result]]
 
 
 def points(base: Settings, **axes: Sequence[Any]) -> list[Settings]:
@@ -34,11 +34,4 @@ def sweep(settings: Sequence[Settings], repeat: int = 1, peer: bool = False) -> 
         plain = dict.fromkeys(replace(point, rate=None, faults=()) for point in settings)
         jobs += [(run_pysyncobj, point) for point in plain]
     for runner, point in jobs:
-        yield combine([run_on_uvloop(runner(point)) for _ in range(repeat)])
-
-
-def run_on_uvloop(work: Awaitable[Result]) -> Result:
-    async def main() -> Result:
-        return await work
-
-    return uvloop.run(main())
+        yield combine([uvloop.run(runner(point)) for _ in range(repeat)])

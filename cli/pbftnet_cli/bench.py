@@ -100,14 +100,18 @@ def bench(
     if out:
         make_folder(out)
     results = []
-    for result in sweep(planned, repeat, peer is not None):
-        results.append(result)
-        if len(planned) > 1:
-            print(f"{result.system}: {figure(result.ops_per_second)} ops/s", file=sys.stderr)
-    document, table = summary(results), results_table(results)
-    print(json.dumps(document) if as_json else table)
-    if out:
-        write_report(out, document, table, results, results)
+    try:
+        for result in sweep(planned, repeat, peer is not None):
+            results.append(result)
+            if len(planned) > 1:
+                print(f"{result.system}: {figure(result.ops_per_second)} ops/s", file=sys.stderr)
+    finally:
+        # A sweep that is cut short still shows the points that it finished.
+        if results:
+            document, table = summary(results), results_table(results)
+            print(json.dumps(document) if as_json else table)
+            if out:
+                write_report(out, document, table, results, results)
     if problems := [problem for result in results for problem in result.problems]:
         others = ". Was another client writing?" if config and document["duplicated"] else ""
         raise pbftnet.PbftnetError("; ".join(problems) + others)

@@ -1,0 +1,218 @@
+"""Measure everything that the project sets a target for: `python -m pbftnet_bench.targets`."""
+
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+import pbftnet
+from pbftnet_bench.faults import FAULTS, WAN_DELAY_S
+from pbftnet_bench.raft_peer import run_pysyncobj
+from pbftnet_bench.report import make_folder, write_report
+from pbftnet_bench.results import PEAK_P99_MS, Result, combine
+from pbftnet_bench.run import run
+from pbftnet_bench.settings import Settings
+from pbftnet_bench.tables import figure, markdown
+
+Results = Mapping[str, Result]
+
+_PEER = "pysyncobj-"
+_BRIEF = Settings(duration=2, warm_up=0.5)
+_LONE = replace(_BRIEF, clients=1, inflight=1)
+_PASSING_FAULTS = [name for name in FAULTS if name != "wan"]
+
+RUNS: dict[str, Settings] = {
+    "peak": Settings(),
+    "4k": Settings(size=4096, duration=4),
+    "n7": Settings(nodes=7, duration=4),
+    "n10": Settings(nodes=10, duration=4),
+    "200-clients": Settings(clients=200, inflight=1, duration=4, warm_up=1),
+    "lone-memory": replace(_LONE, folder="/dev/shm"),
+    "lone-disk": _LONE,
+    **{f"curve-{calls}": replace(_BRIEF, clients=1, inflight=calls) for calls in (32, 256, 8192)},
+    f"{_PEER}peak": replace(_BRIEF, duration=3),
+    f"{_PEER}4k": replace(_BRIEF, size=4096),
+    f"{_PEER}lone": _LONE,
+    f"{_PEER}curve-256": replace(_BRIEF, clients=1, inflight=256),
+    **{f"fault-{name}": Settings(faults=(name,), duration=8) for name in _PASSING_FAULTS},
+    "wan-lone": replace(_LONE, faults=("wan",), duration=3),
+    "wan-peak": Settings(faults=("wan",), inflight=6000, duration=4),
+    "keys-thousand": Settings(keys=1000),
+    # Long enough to take in its share of the snapshots, which come seldom with a large state.
+    "keys-million": Settings(keys=1_000_000, duration=30),
+    "n31": Settings(nodes=31, clients=1, inflight=1024, duration=4),
+    "minute": Settings(duration=60),
+}
+_CURVES = ("peak", "lone-disk", "curve-*", f"{_PEER}peak", f"{_PEER}lone", f"{_PEER}curve-*")
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: str
+    run: str
+    field: str
+    unit: str
+    least: float | None = None
+    most: float | None = None
+    relative_to: tuple[str, str] | None = None
+    """The run and field that the figure is a percentage of."""
+    peer_run: str = ""
+
+    def value(self, results: Results) -> float | None:
+        value = _field(results, self.run, self.field)
+        if self.relative_to is None or value is None:
+            return value
+        base = _field(results, *self.relative_to)
+        return 100 * value / base if base else None
+
+    def is_met(self, results: Results) -> bool:
+        value = self.value(results)
+        return (
+            value is not None
+            and not results[self.run].problems
+            and (self.least is None or value >= self.least)
+            and (self.most is None or value <= self.most)
+        )
+
+    def row(self, results: Results) -> list[str]:
+        def shown(value: float | None) -> str:
+            return "" if value is None else f"{figure(value)}{self.unit}"
+
+        return [
+            self.measure,
+            f"≤ {shown(self.most)}" if self.least is None else f"≥ {shown(self.least)}",
+            shown(self.value(results)),
+            "yes" if self.is_met(results) else "no",
+            shown(_field(results, self.peer_run, self.field)),
+        ]
+
+
+def _field(results: Results, name: str, field: str) -> float | None:
+    return getattr(results.get(name), field, None)
+
+
+def _rate(measure: str, name: str, least: float) -> Target:
+    return Target(measure, name, "ops_per_second", " ops/s", least, peer_run=_PEER + name)
+
+
+def _lone(measure: str, name: str, most: float, peer_run: str = "") -> Target:
+    return Target(
+        f"Lone request, p50, {measure}", name, "p50_ms", " ms", None, most, None, peer_run
+    )
+
+
+def _stall(fault: str, most: float) -> Target:
+    return Target(f"Longest stall, {fault}", f"fault-{fault}", "longest_stall_ms", " ms", most=most)
+
+
+def _recovery(fault: str) -> Target:
+    name, least = f"fault-{fault}", 50 if fault == "flood" else 70
+    measure, base = f"Throughput after recovery, {fault}", (name, "ops_before_fault")
+    return Target(measure, name, "ops_after_recovery", "%", least, relative_to=base)
+
+
+TARGETS = [
+    _rate("Peak throughput", "peak", 100_000),
+    Target("p99 at that peak", "peak", "p99_ms", " ms", most=PEAK_P99_MS, peer_run=f"{_PEER}peak"),
+    _rate("4 KiB requests", "4k", 16_000),
+    _rate("7 nodes", "n7", 37_000),
+    _rate("10 nodes", "n10", 26_000),
+    _rate("31 nodes", "n31", 1),
+    _rate("200 clients, one call at a time each", "200-clients", 5_400),
+    _lone("data in memory", "lone-memory", 1.8, f"{_PEER}lone"),
+    _lone("data on disk", "lone-disk", 2.8),
+    _stall("crash-primary", 500),
+    _stall("freeze-primary", 2_500),
+    _stall("equivocate", 2_500),
+    *map(_recovery, _PASSING_FAULTS),
+    _lone("wan", "wan-lone", 1.1 * 5 * 1000 * WAN_DELAY_S),
+    _rate("Throughput, wan", "wan-peak", 20_000),
+    Target("View changes, wan, lone requests", "wan-lone", "view_changes", "", most=0),
+    Target("View changes, wan, full load", "wan-peak", "view_changes", "", most=0),
+    Target(
+        "Throughput at a million keys, against a thousand",
+        *("keys-million", "ops_per_second", "%", 70),
+        relative_to=("keys-thousand", "ops_per_second"),
+    ),
+    Target("View changes in a minute at full load", "minute", "view_changes", "", most=0),
+    Target("Node start-up", "peak", "startup_s", " s", most=1.5),
+    Target("Memory of an idle node", "peak", "idle_rss_mb", " MB", most=120),
+    Target("Memory at peak, over that minute", "minute", "peak_rss_mb", " MB", most=400),
+]
+
+
+def chosen_runs(patterns: list[str]) -> list[str]:
+    for pattern in patterns:
+        if not any(fnmatch(name, pattern) for name in RUNS):
+            raise typer.BadParameter(f"no run matches {pattern!r}. They are: {', '.join(RUNS)}")
+    return [name for name in RUNS if any(fnmatch(name, each) for each in patterns)]
+
+
+def write_targets(out: Path, results: Results, failures: Mapping[str, str]) -> str:
+    """Returns the table."""
+    targets = [target for target in TARGETS if target.run in results or target.run in failures]
+    heading = ["Measure", "Target", "pbftnet", "Met", "PySyncObj"]
+    table = markdown([heading, *(target.row(results) for target in targets)])
+    document = {
+        "targets": [
+            asdict(target) | {"value": target.value(results), "met": target.is_met(results)}
+            for target in targets
+        ],
+        "runs": {name: result.as_json() for name, result in results.items()},
+        "failures": failures,
+    }
+
+    def matching(*patterns: str) -> list[Result]:
+        return [results[name] for name in chosen_runs([*patterns]) if name in results]
+
+    write_report(out, document, table, matching(*_CURVES), matching("fault-*"))
+    return table
+
+
+def main(
+    out: Annotated[Path, typer.Option(help="A folder for the JSON, the table and the plots.")],
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"Repeatable; * is a wildcard: {', '.join(RUNS)}.")
+    ] = None,
+    repeat: Annotated[int, typer.Option(min=1, help="Take the median of this many runs.")] = 1,
+) -> None:
+    """Exits 1 if a run failed or did not pass its check. A missed target is only reported."""
+    names = chosen_runs(only or ["*"])
+    make_folder(out)
+    results: dict[str, Result] = {}
+    failures: dict[str, str] = {}
+    try:
+        for name in names:
+            runner, started = run_pysyncobj if name.startswith(_PEER) else run, time.monotonic()
+            try:
+                results[name] = combine([uvloop.run(runner(RUNS[name])) for _ in range(repeat)])
+                if problems := results[name].problems:
+                    failures[name] = "; ".join(problems)
+            except* pbftnet.PbftnetError as errors:
+                failures[name] = repr(errors.exceptions[0])
+            outcome = failures.get(name) or _in_brief(results[name])
+            print(f"{name} ({time.monotonic() - started:.0f} s): {outcome}", file=sys.stderr)
+    finally:
+        print(write_targets(out, results, failures))
+    raise typer.Exit(1 if failures else 0)
+
+
+def _in_brief(result: Result) -> str:
+    figures = {
+        "ops/s": result.ops_per_second,
+        "ms p50": result.p50_ms,
+        "ms p99": result.p99_ms,
+        "ms stall": result.longest_stall_ms,
+        "view changes": result.view_changes,
+    }
+    return ", ".join(f"{figure(v)} {unit}" for unit, v in figures.items() if v is not None)
+
+
+if __name__ == "__main__":
+    typer.run(main)
