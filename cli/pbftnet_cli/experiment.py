@@ -77,7 +77,7 @@ def experiment(
 
     summaries = {name: summarize(played_rounds) for name, played_rounds in runs.items()}
     if as_json:
-        print(json.dumps(summaries if len(summaries) > 1 else next(iter(summaries.values()))))
+        print(json.dumps(summaries if len(summaries) > 1 else summaries[name]))
         return
     table = Table("Rule", "Accuracy", "Attacks flagged", "Honest flagged", "Pay to attackers")
     for name, summary in summaries.items():

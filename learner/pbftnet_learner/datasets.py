@@ -155,8 +155,14 @@ def _stack(examples: Iterable[tuple[Any, Any]]) -> _Arrays:
     return np.stack([image for image, _ in pairs]), np.array([label for _, label in pairs])
 
 
+def _plain_labels(labels: NDArray[Any]) -> NDArray[Any]:
+    is_one_hot = labels.ndim == 2 and labels.shape[1] > 1
+    return labels.argmax(axis=1) if is_one_hot else labels.reshape(-1)
+
+
 def _assemble(parts: list[_Arrays]) -> Dataset:
-    labels = np.concatenate([part_labels.reshape(-1) for _, part_labels in parts])
+    parts = [(inputs, _plain_labels(labels)) for inputs, labels in parts]
+    labels = np.concatenate([part_labels for _, part_labels in parts])
     if len(labels) < _HELD_OUT_SHARE:
         raise ValueError(f"it has only {len(labels)} examples")
     if labels.dtype.kind in "US":
@@ -179,6 +185,8 @@ def _assemble(parts: list[_Arrays]) -> Dataset:
 
 
 def _as_tensor(inputs: NDArray[Any]) -> torch.Tensor:
+    if inputs.dtype.kind == "i" and inputs.ndim > 2 and 0 <= inputs.min() <= inputs.max() <= 255:
+        inputs = inputs.astype(np.uint8)
     if inputs.dtype != np.uint8:
         inputs = inputs.astype(np.float32)
         if not np.isfinite(inputs).all():

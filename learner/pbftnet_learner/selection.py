@@ -24,43 +24,45 @@ def knapsack(offers: Sequence[Offer], budget: int) -> list[str]:
     matter. Pairs that cannot beat the best purchase so far are dropped. Only bids built to be
     hard leave more than the work limit allows; then the most promising pairs are kept.
     """
-    ranked = sorted(
-        (offer for offer in offers if offer.score > 0 and 0 < offer.bid <= budget),
-        key=lambda offer: (-Fraction(offer.score, offer.bid**2), offer.trainer),
-    )
-    if not ranked:
+    viable = [offer for offer in offers if offer.score > 0 and 0 < offer.bid <= budget]
+    if not viable:
         return []
-    bids = [offer.bid for offer in ranked]
-    unit = max(bids) << 32
-    benefits = [offer.score * unit // offer.bid for offer in ranked]
-    bids_before = list(accumulate(bids, initial=0))
-    benefits_before = list(accumulate(benefits, initial=0))
-    count = len(ranked)
+    viable.sort(key=lambda offer: offer.trainer, reverse=True)
+    count, unit = len(viable), max(offer.bid for offer in viable) << 32
+    # Each benefit has a low bit of its own. So a sum names its offers, and no two sums are equal.
+    items = [
+        (offer.bid, (offer.score * unit // offer.bid << count) + (1 << index))
+        for index, offer in enumerate(viable)
+    ]
+    items.sort(key=lambda item: Fraction(item[1], item[0]), reverse=True)
+    best = _best_benefit(items, budget)
+    return sorted(offer.trainer for index, offer in enumerate(viable) if best >> index & 1)
 
-    best_benefit = best_chosen = 0
-    purchases = [(0, 0, 0)]  # cost, benefit, and a bit for each chosen offer
-    for index, (bid, gain) in enumerate(zip(bids, benefits, strict=True)):
-        bit, rest = 1 << index, index + 1
-        extended = [(c + bid, b + gain, chosen | bit) for c, b, chosen in purchases]
+
+def _best_benefit(items: list[tuple[int, int]], budget: int) -> int:
+    """`items` are (cost, benefit) pairs, with the most benefit for their cost first."""
+    costs_before = list(accumulate((cost for cost, _ in items), initial=0))
+    benefits_before = list(accumulate((benefit for _, benefit in items), initial=0))
+    best = 0
+    purchases = [(0, 0)]
+    for rest, (price, gain) in enumerate(items, 1):
+        extended = [(cost + price, benefit + gain) for cost, benefit in purchases]
         promising = []
-        to_dominate = -1
-        for purchase in sorted(purchases + extended):
-            cost, benefit, chosen = purchase
-            if cost > budget:
-                break
-            if benefit <= to_dominate:
+        cheaper_benefit = -1
+        for cost, benefit in sorted(purchases + extended):
+            if cost > budget or benefit <= cheaper_benefit:
                 continue
-            to_dominate = benefit
-            # The next offers in rank order complete it, and part of one more bounds it.
-            reach = budget - cost + bids_before[rest]
-            stop = bisect_right(bids_before, reach) - 1
+            cheaper_benefit = benefit
+            # The next items in order complete the purchase, and part of one more bounds it.
+            reach = budget - cost + costs_before[rest]
+            stop = bisect_right(costs_before, reach) - 1
             completed = benefit + benefits_before[stop] - benefits_before[rest]
-            if completed > best_benefit:
-                best_benefit, best_chosen = completed, chosen | ((1 << stop) - (1 << rest))
-            if stop < count:
-                bound = completed + benefits[stop] * (reach - bids_before[stop]) // bids[stop]
-                if bound > best_benefit:
-                    promising.append((bound, purchase))
+            best = max(best, completed)
+            if stop < len(items):
+                next_cost, next_benefit = items[stop]
+                bound = completed + next_benefit * (reach - costs_before[stop]) // next_cost
+                if bound > best:
+                    promising.append((bound, (cost, benefit)))
         promising.sort(reverse=True)
-        purchases = [purchase for _, purchase in promising[: _WORK_LIMIT // count + 1]]
-    return sorted(offer.trainer for index, offer in enumerate(ranked) if best_chosen >> index & 1)
+        purchases = [purchase for _, purchase in promising[: _WORK_LIMIT // len(items) + 1]]
+    return best

@@ -28,7 +28,7 @@ class Knowledge:
 
     def noise(self, length: torch.Tensor) -> torch.Tensor:
         direction = torch.randn_like(self.own)
-        return direction * (length / torch.linalg.vector_norm(direction)).item()
+        return direction * float(length / torch.linalg.vector_norm(direction))
 
     @property
     def usual_length(self) -> torch.Tensor:
@@ -60,7 +60,7 @@ def _flip_labels(examples: Examples, user: User, classes: int, seed: int) -> Exa
 
 
 def _alie(known: Knowledge) -> torch.Tensor:
-    """ "A little is enough": stay within the honest spread of every coordinate."""
+    """Baruch et al.'s A Little Is Enough: stay within the honest spread of every coordinate."""
     return known.honest.mean(0) - 1.5 * known.honest.std(0)
 
 

@@ -19,7 +19,7 @@ def flatten(base: Model, weights: Tensors) -> torch.Tensor:
 
 
 def unflatten(base: Model, flat: torch.Tensor) -> Tensors:
-    parts = flat.split([base.tensors[name].size for name in base.updated])
+    parts = torch.split(flat, [base.tensors[name].size for name in base.updated])
     return {
         name: part.numpy().reshape(base.tensors[name].shape)
         for name, part in zip(base.updated, parts, strict=True)

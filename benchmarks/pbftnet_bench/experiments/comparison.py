@@ -15,7 +15,7 @@ from pbftnet_bench.experiments.runner import Experiment, prepare_dataset
 def compare(
     settings: Settings, rules: Sequence[str], rounds: int, folder: Path | None
 ) -> Iterator[tuple[str, Round]]:
-    """Yield each rule's rounds. `folder` gets progress to resume from, the verdicts and the plot."""
+    """Yield each rule's rounds. `folder` gets progress to resume from, verdicts and the plot."""
     dataset = prepare_dataset(settings)
     # All are set up first, so that a misspelt rule shows before hours of training.
     experiments = {

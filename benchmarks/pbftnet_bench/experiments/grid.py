@@ -11,9 +11,14 @@ import torch
 import typer
 
 from pbftnet_bench.experiments.attacks import ATTACKS
+from pbftnet_bench.experiments.cohort import flatten, train_mlps_together, unflatten
 from pbftnet_bench.experiments.results import Settings, summarize
+from pbftnet_bench.experiments.roster import ROSTER, seed_for, split
 from pbftnet_bench.experiments.runner import Experiment, prepare_dataset
 from pbftnet_learner.datasets import Dataset
+from pbftnet_learner.model_file import read_model
+from pbftnet_learner.models import build_model, encode_module, set_weights
+from pbftnet_learner.training import Recipe, accuracy
 
 RULES = ("oracle", "robust", "paper", "multi-krum", "nnm-trimmed-mean")
 # The robust rule was tuned on seeds 0, 1 and 2.
@@ -46,13 +51,26 @@ def table(dataset: Dataset, dirichlet: float | None) -> Iterator[list[str]]:
         yield [f"`{attack}`", oracle.get(attack, oracle["paper"]), *others]
 
 
+def accuracy_in_floats(dataset: Dataset, dirichlet: float | None, seed: int) -> float:
+    """The oracle's run with no attack, by a plain mean of floats that never become int16."""
+    module = build_model("mlp", dataset.shape, dataset.classes, seed)
+    shares = split(dataset.train, len(ROSTER), seed, dirichlet)
+    for round in range(1, ROUNDS + 1):
+        base = read_model(encode_module(module))
+        seeds = [seed_for("train", seed, round, user.number) for user in ROSTER]
+        change = train_mlps_together(base, shares, Recipe(), seeds).mean(0)
+        set_weights(module, unflatten(base, flatten(base, base.tensors) + change))
+    return accuracy(module, dataset.test)
+
+
 def main(dataset: Annotated[str, typer.Argument(help="Fashion-MNIST's name or folder.")]) -> None:
     torch.set_num_threads(1)
     examples = prepare_dataset(Settings(dataset, downsample=2))
     for dirichlet in (0.5, None):
         for row in table(examples, dirichlet):
             print("|", " | ".join(row), "|", flush=True)
-        print()
+        floats = fmean(accuracy_in_floats(examples, dirichlet, seed) for seed in SEEDS)
+        print(f"\nThe oracle with no attack, without int16: {100 * floats:.2f}\n")
 
 
 if __name__ == "__main__":

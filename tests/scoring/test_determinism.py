@@ -1,0 +1,54 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pbftnet_learner.geometry import measure
+from pbftnet_learner.model_file import encode_model, read_model
+from pbftnet_learner.update_file import Update
+from tests.scoring.transcript import digest
+
+# Members on different releases must agree too. If this changes, so has the rule or a format.
+EXPECTED = "615a2d1f5f90d047957c92b5298dc04da51decf5ef59650fc1c277c5e11f9ca0"
+OLD_CPU = {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL"}
+
+
+@pytest.mark.parametrize("order_seed", [1, 2])
+def test_upload_order_changes_no_bit(order_seed):
+    assert digest(order_seed) == EXPECTED
+
+
+@pytest.mark.parametrize(("threads", "kernels"), [("2", {}), ("1", OLD_CPU)])
+def test_threads_and_cpu_kernels_change_no_bit_and_torch_stays_unloaded(threads, kernels):
+    if kernels and platform.machine() != "x86_64":
+        pytest.skip("these kernels are x86's")
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.scoring.transcript", "0"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | kernels | {"OPENBLAS_NUM_THREADS": threads, "OMP_NUM_THREADS": threads},
+        text=True,
+    )
+    assert output.split() == [EXPECTED, "False"]
+
+
+def test_products_are_exact_where_one_float64_sum_would_round():
+    size = 2**23 + 2**20 + 1
+    base = read_model(encode_model({"w": np.zeros(size, np.float32)}))
+    high, odd = np.full(size, 32767, np.int16), np.full(size, -32765, np.int16)
+    updates = [Update({"w": values}, {"w": 1.0}) for values in (high, odd)]
+    products = measure(base, updates).parameters.products
+    assert products[0].tolist() == [float(size * 32767**2), float(size * 32767 * -32765)]
+
+
+def test_sketches_keep_the_angles_of_a_large_model():
+    random = np.random.default_rng(0)
+    base = read_model(encode_model({"w": np.zeros((512, 512), np.float32)}))
+    common = random.integers(-99, 100, 512)
+    rows = [(common * i + random.integers(-99, 100, (512, 512))).astype("i2") for i in range(4)]
+    geometry = measure(base, [Update({"w": row}, {"w": 0.5}) for row in rows])
+    directions = geometry.sketches / np.linalg.norm(geometry.sketches, axis=1, keepdims=True)
+    assert directions @ directions.T == pytest.approx(geometry.parameters.cosines, abs=0.07)
