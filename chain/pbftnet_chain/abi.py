@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 import eth_abi
-from eth_abi.exceptions import EncodingError
+from eth_abi.exceptions import DecodingError, EncodingError
 from eth_utils import abi_to_signature, get_abi_input_types, get_abi_output_types, keccak
 
 from pbftnet import ConfigError
@@ -67,8 +67,12 @@ class Contract:
         returned = await self.chain.rpc.request("eth_call", call, tag)
         if returned == "0x":
             await self._check_code()
-            raise ChainUnavailable(f"the contract {self.address} is not confirmed yet. Try again.")
-        values = eth_abi.decode(self._entries[function].outputs, bytes.fromhex(returned[2:]))
+            if tag != "latest":
+                raise ChainUnavailable(f"the contract {self.address} is not confirmed yet.")
+        try:
+            values = eth_abi.decode(self._entries[function].outputs, bytes.fromhex(returned[2:]))
+        except DecodingError:
+            raise self.impostor() from None
         return values[0] if len(values) == 1 else values
 
     async def send(
@@ -93,8 +97,10 @@ class Contract:
             ours = log["address"].lower() == self.address.lower()
             if ours and log["topics"][0] == "0x" + entry.hash.hex():
                 return entry.decode_log(log)
-        doubt = f"is {self.address} a pbftnet {self.name.lower()} contract?"
-        raise ConfigError(f"transaction {receipt.hash} had no effect: {doubt}")
+        raise self.impostor()
+
+    def impostor(self) -> ConfigError:
+        return ConfigError(f"what is at {self.address} is no pbftnet {self.name.lower()} contract.")
 
     async def _check_code(self) -> None:
         await check_chain_id(self.chain)

@@ -69,7 +69,7 @@ class Meta:
     ) -> Self:
         """`key` only pays. A task with fewer scored rounds or trainers gives no reputation."""
         members = member_fields(committee.members)
-        blueprint = await Transaction(chain, key, None, artefact("Task").code).send()
+        blueprint = await Transaction(chain, key, None, artefact("Task").code).send(confirm=False)
         rules = (grace_days * 86400, min_rounds, min_trainers)
         arguments = (committee.id, committee.epoch, members, blueprint.created, *rules)
         code = artefact("Meta").code + artefact("Meta").entries["constructor"].encode(arguments)
@@ -81,7 +81,7 @@ class Meta:
         try:
             version = await self.contract.read("VERSION", confirmed=False)
         except Reverted:
-            raise ConfigError(f"the contract at {self.address} is no meta contract.") from None
+            raise self.contract.impostor() from None
         if version != VERSION:
             raise ConfigError(f"{self.address} is from a later pbftnet. Upgrade to use it.")
 

@@ -171,6 +171,9 @@ class Transaction:
                 await self._check_balance(self._value + gas * fee)
                 raise
             logger.warning("%s", error)
+        else:
+            if is_new and self._chain.confirmations != 0:
+                logger.info("sent transaction %s; confirming it can take minutes", hash)
 
     async def _check_balance(self, needed: int) -> None:
         if (held := await self._chain.balance(self._key.address)) < needed:

@@ -18,7 +18,14 @@ from pbftnet_chain import (
     local_member_keys,
     parse_address,
 )
-from pbftnet_cli.chain_options import KeyOption, RecipientOption, report, unlock, with_meta
+from pbftnet_cli.chain_options import (
+    KeyOption,
+    RecipientOption,
+    report,
+    show_progress,
+    unlock,
+    with_meta,
+)
 from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 
 
@@ -65,6 +72,7 @@ def deploy(
     as_json: JsonOption = False,
 ) -> None:
     """Put the committee's contracts on the chain, and record them in the committee file."""
+    show_progress()
     deployed = asyncio.run(
         pbftnet_chain.deploy(
             load_config(config),

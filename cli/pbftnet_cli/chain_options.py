@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -11,14 +12,11 @@ import typer
 
 from pbftnet import load_config
 from pbftnet_chain import ChainKey, Meta, PasswordNeeded, open_meta
-from pbftnet_cli import options
+from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.main import one_line
 
 Result = TypeVar("Result")
 
-CONFIG = options.DEFAULT_CONFIG
-ConfigOption = options.ConfigOption
-JsonOption = options.JsonOption
 
 KeyOption = Annotated[
     Path,
@@ -49,7 +47,14 @@ def with_meta(config: Path, action: Callable[[Meta], Awaitable[Result]]) -> Resu
             await meta.check()
             return await action(meta)
 
+    show_progress()
     return asyncio.run(run())
+
+
+def show_progress() -> None:
+    """On a real network, a command can wait many minutes for its transaction."""
+    start_logging(Level.WARNING)
+    logging.getLogger("pbftnet_chain").setLevel(logging.INFO)
 
 
 def report(as_json: bool, value: object, *lines: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 
+import hypothesis
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -128,6 +129,7 @@ def check_books(open_url, examples):
                     stateful_step_count=16,
                     deadline=None,
                     derandomize=True,
+                    phases=[hypothesis.Phase.generate],  # Shrinking would take minutes.
                     suppress_health_check=list(HealthCheck),
                 ),
             )

@@ -126,6 +126,9 @@ async def test_no_escrow_goes_to_a_wrong_chain_or_an_empty_address(world, rpc):
     async with open_meta(ChainSettings(rpc=rpc, meta=world.meta.address, chain_id=1)) as meta:
         with pytest.raises(ConfigError, match="serves chain 31337"):
             await meta.check()
+    task, _, _ = await world.task(0)
+    with pytest.raises(ConfigError, match="no pbftnet meta contract"):
+        await Meta(world.chain, task.address).check()
     world.meta = Meta(world.chain, ChainKey.generate().address)
     with pytest.raises(ConfigError, match="no meta contract"):
         await world.task(0, publisher)
