@@ -324,8 +324,8 @@ def default_client_key(config: Config) -> Path:
     if len(unlisted) == 1:
         return unlisted[0]
     raise ConfigError(
-        f"no listed client's key is under {config.folder / 'keys'}. Put one there, or name it with key= "
-        "or --key."
+        f"no listed client's key is under {config.folder / 'keys'}. Put one there, or name it "
+        "with key= or --key."
     )
 
 

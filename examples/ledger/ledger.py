@@ -23,7 +23,7 @@ class Ledger(pbftnet.Application):
                 return self.balances.setdefault(account, 0)
             case {"op": "issue", "to": str(payee), "amount": amount}:
                 if context.client != ISSUER:
-                    refuse("forbidden", f"only {ISSUER} issues money")
+                    raise refusal("forbidden", f"only {ISSUER} issues money")
                 self.check_payment(payee, amount)
                 self.balances[payee] += amount
                 return context.index
@@ -31,11 +31,11 @@ class Ledger(pbftnet.Application):
                 check_owner(payer, context)
                 self.check_payment(payee, amount)
                 if self.balance(payer) < amount:
-                    refuse("conflict", f"{payer} holds too little")
+                    raise refusal("conflict", f"{payer} holds too little")
                 self.balances[payer] -= amount
                 self.balances[payee] += amount
                 return context.index
-        refuse("invalid", "the operations are open, issue and transfer")
+        raise refusal("invalid", "the operations are open, issue and transfer")
 
     def query(self, account, context):
         check_owner(account, context)
@@ -49,19 +49,19 @@ class Ledger(pbftnet.Application):
 
     def balance(self, account):
         if account not in self.balances:
-            refuse("missing", f"there is no account {account}")
+            raise refusal("missing", f"there is no account {account}")
         return self.balances[account]
 
     def check_payment(self, payee, amount):
         if type(amount) is not int or amount <= 0:
-            refuse("invalid", "an amount is a positive whole number")
+            raise refusal("invalid", "an amount is a positive whole number")
         self.balance(payee)
 
 
 def check_owner(account, context):
     if not (isinstance(account, str) and account.startswith(f"{context.client}/")):
-        refuse("forbidden", f"that account is not one of {context.client}'s")
+        raise refusal("forbidden", f"that account is not one of {context.client}'s")
 
 
-def refuse(kind, detail):
-    raise pbftnet.Reject({"kind": kind, "detail": detail})
+def refusal(kind, detail):
+    return pbftnet.Reject({"kind": kind, "detail": detail})

@@ -1,0 +1,208 @@
+"""How long clients stall while operators restart or replace nodes under load.
+
+python -m pbftnet_bench.operations
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+import pbftnet
+from pbftnet import Change, Member, PbftnetError
+from pbftnet.supervisor import COMMAND
+from pbftnet_bench.audit import agree, compare
+from pbftnet_bench.cluster import temporary_folder
+from pbftnet_bench.load import Load
+from pbftnet_bench.recorder import Recorder
+from pbftnet_bench.settings import DEFAULT_FOLDER
+from pbftnet_bench.workloads import TALLY, by_tag, payload_pool
+
+_POLL_S = 0.05
+_PATIENCE_S = 120.0
+_REQUEST_BYTES = 128
+_INFLIGHT = 1000
+_PROBE = b""
+
+
+class Drill:
+    """Daemons of the `Tally` application, whose keys are all in one folder. See `open_drill`."""
+
+    def __init__(
+        self, config: pbftnet.Config, supervisor: pbftnet.Supervisor, client: pbftnet.Client
+    ) -> None:
+        self.config = config
+        self.client = client
+        self.nodes: dict[int, pbftnet.Child] = {}
+        self.stalls_s: dict[str, float] = {}
+        """The longest wait for any reply, in each step."""
+        self._supervisor = supervisor
+        self._pool = payload_pool(_REQUEST_BYTES)
+        self._load = Load([client], self._pool, _PATIENCE_S)
+        self._recorder = Recorder()
+        self._probes = 0
+
+    async def start(self, *ids: int, command: Sequence[str] = (*COMMAND, "node")) -> None:
+        for id in ids:
+            log = self.config.folder / f"node-{id}.log"
+            self.nodes[id] = await self._supervisor.start_node(
+                self.config, id, log=log, command=command
+            )
+
+    async def stop(self, id: int) -> None:
+        if await self.nodes[id].stop() != 0:
+            raise self.nodes[id].failure()
+
+    async def until(self, condition: Callable[[pbftnet.Survey], object]) -> pbftnet.Survey:
+        deadline = asyncio.get_running_loop().time() + _PATIENCE_S
+        while not condition(found := await pbftnet.survey(self.client, timeout=0.5)):
+            for node in self.nodes.values():
+                if node.returncode is not None and not node.was_stopped:
+                    raise node.failure()
+            if asyncio.get_running_loop().time() > deadline:
+                raise PbftnetError(f"the committee is stuck: {found}")
+            await asyncio.sleep(_POLL_S)
+        return found
+
+    async def settle(self) -> pbftnet.Survey:
+        """Until every member works, reaches all the others, and has what was executed before."""
+        target = (await self.until(lambda found: found.is_whole)).executed
+        return await self.until(
+            lambda found: (
+                found.is_whole
+                and all(
+                    report.executed >= target and len(report.connected) == len(found.reports) - 1
+                    for report in found.reports.values()
+                )
+            )
+        )
+
+    @asynccontextmanager
+    async def under_load(self, rate: float | None = None) -> AsyncIterator[None]:
+        """`rate` calls a second or, without it, as many as the committee takes."""
+        load = self._load
+        loop = load.open_loop(rate, _INFLIGHT) if rate else load.closed_loop(_INFLIGHT)
+        async with loop as self._recorder:
+            await self.progress()
+            yield
+
+    async def progress(self) -> None:
+        """Until a new call has run, and so every call that the load made before it."""
+        await self.client.submit(_PROBE, _PATIENCE_S)
+        self._probes += 1
+        self._recorder.fold()
+
+    @asynccontextmanager
+    async def step(self, name: str) -> AsyncIterator[None]:
+        self._recorder.begin()
+        yield
+        await self.settle()
+        await self.progress()
+        self.stalls_s[name] = self._recorder.longest_stall_s
+
+    async def audit(self) -> int:
+        """After the load: raises unless each call ran exactly once. Returns the load's calls."""
+        await self.until(lambda found: agree(found.reports))
+        acknowledged = by_tag(self._pool, self._load.account().acknowledged)
+        acknowledged[_PROBE] += self._probes
+        ran = Counter[bytes](await self.client.query(None, _PATIENCE_S))
+        lost, repeated = compare(ran, acknowledged, Counter())
+        if lost or repeated or self._load.timed_out:
+            unanswered = self._load.timed_out
+            raise PbftnetError(f"{lost} lost, {repeated} repeated, {unanswered} unanswered")
+        return acknowledged.total() - self._probes
+
+    async def change_members(self, add: int | None = None, remove: int | None = None) -> None:
+        """What `pbftnet keygen`, `member` and `node` do."""
+        config, attach, account = self.config, None, ""
+        if config.chain is not None:
+            from pbftnet_chain import create_key, member_key_path, open_meta, sign_handover
+
+            def attach(id: int, successor: pbftnet.Committee) -> bytes:
+                return sign_handover(config, id, successor)
+
+            if add is not None:
+                account = create_key(member_key_path(config, add))
+                async with open_meta(config) as meta:
+                    await meta.chain.fund(account)
+        member = None if add is None else self._new_member(add, account)
+        _, after = await pbftnet.approve_change(config, Change(member, remove), attach, _PATIENCE_S)
+        assert after is not None
+        pbftnet.advance_config(after)
+        self.config = after
+        if add is not None:
+            await self.start(add)
+        if remove is not None:
+            await self.stop(remove)
+        await self.until(lambda found: found.committee.epoch == after.committee.epoch)
+
+    def _new_member(self, id: int, account: str) -> Member:
+        (address,) = pbftnet.free_addresses(1)
+        card = pbftnet.read_card(pbftnet.create_member(self.config.folder, id, address, account))
+        assert isinstance(card, Member)
+        return card
+
+
+@asynccontextmanager
+async def open_drill(config: pbftnet.Config, start: bool = True) -> AsyncIterator[Drill]:
+    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+        drill = Drill(config, supervisor, client)
+        if start:
+            await drill.start(*config.committee.by_id)
+            await drill.settle()
+        yield drill
+
+
+async def restart_in_turn(drill: Drill) -> None:
+    """In rising order of id, so that each node is the primary when it is stopped."""
+    for id in drill.config.committee.by_id:
+        async with drill.step(f"restart node {id}"):
+            await drill.stop(id)
+            await drill.progress()
+            await drill.start(id)
+
+
+async def replace_everyone(drill: Drill) -> None:
+    """From members 0 to 3, by way of seven, to members 4 to 7."""
+    for id in (4, 5, 6):
+        async with drill.step(f"add node {id}"):
+            await drill.change_members(add=id)
+    async with drill.step("replace node 0 by 7"):
+        await drill.change_members(add=7, remove=0)
+    for id in (1, 2, 3):
+        async with drill.step(f"remove node {id}"):
+            await drill.change_members(remove=id)
+
+
+async def measure(
+    scenario: Callable[[Drill], Awaitable[None]], parent: str, rate: float | None
+) -> None:
+    with temporary_folder(parent) as folder:
+        async with open_drill(pbftnet.found_committee(Path(folder), app=TALLY)) as drill:
+            async with drill.under_load(rate):
+                await scenario(drill)
+            calls = await drill.audit()
+    for name, seconds in drill.stalls_s.items():
+        print(f"{name:22}{1000 * seconds:7.0f} ms")
+    longest = max(drill.stalls_s.values())
+    print(f"{'longest stall':22}{1000 * longest:7.0f} ms; {calls:,} calls each ran once\n")
+
+
+def main(
+    rate: Annotated[
+        float | None, typer.Option(min=1, help="Calls a second. Default: as many as it takes.")
+    ] = None,
+    folder: Annotated[str, typer.Option(help="Where the nodes keep their data.")] = DEFAULT_FOLDER,
+) -> None:
+    """Restart every node in turn; then go from 4 to 7 to 4 members, with no founder left."""
+    for scenario in (restart_in_turn, replace_everyone):
+        uvloop.run(measure(scenario, folder, rate))
+
+
+if __name__ == "__main__":
+    typer.run(main)
