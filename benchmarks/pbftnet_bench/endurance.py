@@ -146,7 +146,7 @@ def soak(
 
 async def run_soak(settings: Settings) -> tuple[list[tuple[float, float, float]], Result]:
     """Each sample is the time, and the most memory and disk that any node then used."""
-    samples = []
+    samples: list[tuple[float, float, float]] = []
 
     async def script(recorder: Recorder) -> None:
         cluster = trial.cluster

@@ -59,7 +59,8 @@ def wan(cluster: Cluster) -> Undo:
     return partial(cluster.delay_links, 0)
 
 
-async def flood(cluster: Cluster) -> Undo:
+async def prepare_flood(cluster: Cluster) -> Fault:
+    """The flooder takes a while to start, so it does that before the clock runs."""
     config, settings = cluster.config, msgspec.json.encode(cluster.settings).decode()
     account = config.folder / f"flood-{secrets.token_hex(4)}.json"
     argv = [*module_command("flood"), str(config.path), settings, str(account)]
@@ -69,6 +70,10 @@ async def flood(cluster: Cluster) -> Undo:
             raise flooder.failure()
         await asyncio.sleep(0.01)
 
+    def begin(_: Cluster) -> Undo:
+        flooder.send_signal(signal.SIGUSR1)
+        return stop
+
     async def stop() -> None:
         flooder.send_signal(signal.SIGTERM)
         if await flooder.wait():
@@ -76,10 +81,10 @@ async def flood(cluster: Cluster) -> Undo:
         counts = msgspec.json.decode(account.read_bytes(), type=list[dict[int, int]])
         cluster.other_accounts.append(Account(*map(Counter, counts)))
 
-    return stop
+    return begin
 
 
-FAULTS: dict[str, Fault] = {
+_READY: dict[str, Fault] = {
     "crash-primary": crash_primary,
     "crash-backup": crash_backup,
     "freeze-primary": freeze_primary,
@@ -89,9 +94,9 @@ FAULTS: dict[str, Fault] = {
     "equivocate": partial(corrupt_primary, "equivocate"),
     "censor": partial(corrupt_primary, "censor"),
     "bad-signatures": partial(corrupt_primary, "bad-signatures"),
-    "flood": flood,
     "wan": wan,
 }
+FAULTS = (*_READY, "flood")
 _USUAL_LENGTH_S = {"restart": 1.0, "partition": 2.5}
 _SPECIFICATION = re.compile(r"([^@]+)(?:@(\d*\.?\d+)s?(?:-(\d*\.?\d+)s?)?)?")
 
@@ -99,7 +104,7 @@ _SPECIFICATION = re.compile(r"([^@]+)(?:@(\d*\.?\d+)s?(?:-(\d*\.?\d+)s?)?)?")
 @dataclass(frozen=True, eq=False)
 class Planned:
     name: str
-    fault: Fault
+    prepare: Callable[[Cluster], Awaitable[Fault] | Fault]
     start_s: float
     """0 is before the warm-up."""
     end_s: float | None
@@ -124,15 +129,17 @@ def plan_faults(settings: Settings) -> list[Planned]:
             raise pbftnet.ConfigError(f"{name} has no end. For a node that returns, use restart.")
         if end_s is None and name in _USUAL_LENGTH_S:
             end_s = min(start_s + _USUAL_LENGTH_S[name], duration)
-        planned.append(Planned(name, _load_fault(name), start_s, end_s))
+        planned.append(Planned(name, _preparation(name), start_s, end_s))
     return planned
 
 
-def _load_fault(name: str) -> Fault:
-    if name in FAULTS:
-        return FAULTS[name]
+def _preparation(name: str) -> Callable[[Cluster], Awaitable[Fault] | Fault]:
+    if name == "flood":
+        return prepare_flood
+    if name in _READY:
+        return lambda _: _READY[name]
     if ":" in name and callable(fault := pbftnet.load_object(name)):
-        return fault  # type: ignore[no-any-return]
+        return lambda _: fault
     raise pbftnet.ConfigError(
         f"there is no fault {name!r}. Choose from {', '.join(FAULTS)}, or give module:function."
     )

@@ -1,4 +1,4 @@
-"""A greedy client, as a process of its own. It loads the benchmark's nodes until SIGTERM."""
+"""A greedy client, as a process of its own. It loads the nodes from SIGUSR1 to SIGTERM."""
 
 import asyncio
 import signal
@@ -20,8 +20,9 @@ _SPARE_S = 10.0
 
 
 async def flood(config: str, settings: Settings, account: Path) -> None:
-    """Creates `account` as the flood starts, and fills it in at the end."""
-    traffic, stopped = plan_traffic(settings), asyncio.Event()
+    """Creates `account` once it is ready for SIGUSR1, and fills it in at the end."""
+    traffic, started, stopped = plan_traffic(settings), asyncio.Event(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, started.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
     async with AsyncExitStack() as stack:
         clients = [
@@ -29,10 +30,12 @@ async def flood(config: str, settings: Settings, account: Path) -> None:
             for _ in range(SESSIONS)
         ]
         load = Load(clients, traffic.pool, settings.timeout)
+        longest_s = settings.warm_up + settings.duration + _SPARE_S
+        account.touch()
+        await started.wait()
         async with load.closed_loop(min(INFLIGHT, most_waiting(4 * SESSIONS * traffic.size))):
-            account.touch()
             with suppress(TimeoutError):
-                await asyncio.wait_for(stopped.wait(), settings.duration + _SPARE_S)
+                await asyncio.wait_for(stopped.wait(), longest_s)
     outcome = load.account()
     account.write_bytes(msgspec.json.encode([dict(outcome.acknowledged), dict(outcome.unknown)]))
 

@@ -57,7 +57,7 @@ class Recorder:
         for index, count in sorted(self._bins.items()):
             rank -= count
             if rank <= 0:
-                return 1000 * min(_SHORTEST_S * _BIN_RATIO ** (index + 0.5), self.slowest_s)
+                return 1000 * min(_SHORTEST_S * math.pow(_BIN_RATIO, index + 0.5), self.slowest_s)
         return None
 
     def ops_per_second(self) -> float:

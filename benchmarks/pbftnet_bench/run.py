@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import pbftnet
 from pbftnet_bench.audit import Audit
 from pbftnet_bench.cluster import Cluster, open_cluster
-from pbftnet_bench.faults import WAN_DELAY_S, Planned, Undo, call, plan_faults
+from pbftnet_bench.faults import WAN_DELAY_S, Fault, Planned, Undo, call, plan_faults
 from pbftnet_bench.load import Load, submit_all
 from pbftnet_bench.recorder import Recorder
 from pbftnet_bench.results import Mark, Result
@@ -47,6 +47,7 @@ class Trial:
         self._settings = settings = cluster.settings
         self._faults = plan_faults(settings)
         self._load = Load(cluster.clients, traffic.pool, settings.timeout)
+        self._prepared: dict[Planned, Fault] = {}
         self._undo: dict[Planned, Undo] = {}
         self._view = self._view_changes = 0
         self._idle_mb = self._peak_mb = max(cluster.memory_mb().values(), default=0.0)
@@ -57,6 +58,7 @@ class Trial:
         audit = Audit(cluster, self.traffic)
         await audit.begin()
         for fault in self._faults:
+            self._prepared[fault] = await call(fault.prepare, cluster)
             if fault.start_s == 0:
                 await self._inflict(fault, lambda: 0.0)
         inflight = None if settings.rate else settings.inflight or await self._calibrate()
@@ -111,8 +113,11 @@ class Trial:
             async with self._loop(inflight) as recorder:
                 await asyncio.sleep(length_s)
             latency_s = (recorder.percentile_ms(50) or 1000 * settings.timeout) / 1000
-            # Where the latency is mostly fixed cost, fewer calls would not lower it.
-            calls = min(most_waiting(16 * size), int(calls * min(4, max(0.5, aim_s / latency_s))))
+            if latency_s < aim_s:
+                calls = min(most_waiting(16 * size), int(calls * min(4, aim_s / latency_s)))
+            elif latency_s > 2 * aim_s:
+                # Slowly, since the latency may be a slow disk's, which fewer calls do not lower.
+                calls = calls * 2 // 3
         return max(1, calls // settings.clients)
 
     async def _play(self, recorder: Recorder) -> None:
@@ -131,7 +136,7 @@ class Trial:
             await asyncio.sleep(self._settings.duration)
 
     async def _inflict(self, fault: Planned, clock: Callable[[], float]) -> None:
-        undo = await call(fault.fault, self.cluster)
+        undo = await call(self._prepared[fault], self.cluster)
         self.marks.append(Mark(clock(), "fault", fault.name))
         if callable(undo):
             self._undo[fault] = undo

@@ -75,4 +75,4 @@ def results_table(results: Sequence[Result]) -> str:
     fields = _FIELDS | _FIELDS_OF_ONE if is_few else _FIELDS
     lines = [[name, *map(cell, results)] for name, cell in fields.items()]
     lines = [line for line in lines if any(line[1:])]
-    return markdown(lines if is_few else list(zip(*lines, strict=True)))
+    return markdown(lines if is_few else [list(row) for row in zip(*lines, strict=True)])

@@ -25,13 +25,14 @@ Results = Mapping[str, Result]
 _PEER = "pysyncobj-"
 _BRIEF = Settings(duration=2, warm_up=0.5)
 _LONE = replace(_BRIEF, clients=1, inflight=1)
+_FAULTY = Settings(inflight=2048, duration=8, warm_up=1)
 _PASSING_FAULTS = [name for name in FAULTS if name != "wan"]
 
 RUNS: dict[str, Settings] = {
     "peak": Settings(),
     "4k": Settings(size=4096, duration=4),
-    "n7": Settings(nodes=7, duration=4),
-    "n10": Settings(nodes=10, duration=4),
+    "n7": Settings(nodes=7, inflight=1024, duration=4),
+    "n10": Settings(nodes=10, inflight=1024, duration=4),
     "200-clients": Settings(clients=200, inflight=1, duration=4, warm_up=1),
     "lone-memory": replace(_LONE, folder="/dev/shm"),
     "lone-disk": _LONE,
@@ -40,12 +41,14 @@ RUNS: dict[str, Settings] = {
     f"{_PEER}4k": replace(_BRIEF, size=4096),
     f"{_PEER}lone": _LONE,
     f"{_PEER}curve-256": replace(_BRIEF, clients=1, inflight=256),
-    **{f"fault-{name}": Settings(faults=(name,), duration=8) for name in _PASSING_FAULTS},
+    **{f"fault-{name}": replace(_FAULTY, faults=(name,)) for name in _PASSING_FAULTS},
+    # A slow primary takes the longest to be noticed.
+    "fault-slow-primary": replace(_FAULTY, faults=("slow-primary@2",), duration=12),
     "wan-lone": replace(_LONE, faults=("wan",), duration=3),
     "wan-peak": Settings(faults=("wan",), inflight=6000, duration=4),
-    "keys-thousand": Settings(keys=1000),
+    "keys-thousand": Settings(keys=1000, inflight=2048),
     # Long enough to take in its share of the snapshots, which come seldom with a large state.
-    "keys-million": Settings(keys=1_000_000, duration=30),
+    "keys-million": Settings(keys=1_000_000, inflight=2048, duration=30),
     "n31": Settings(nodes=31, clients=1, inflight=1024, duration=4),
     "minute": Settings(duration=60),
 }
