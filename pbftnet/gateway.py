@@ -154,16 +154,16 @@ class Gateway:
         def handle(data: bytes) -> None:
             nonlocal caller
             started, message, surcharge = time.monotonic(), m.decode_from_client(data), 0.0
-            if isinstance(message, m.Open) and caller is None:
-                if message.committee != self._hello.committee:
-                    raise ProtocolError("a client has another committee's file")
-                caller = (stream.peer, message.session)
-                if former := self._callers.get(caller):
+            if isinstance(message, m.Open):
+                caller = caller or (stream.peer, message.session)
+                if (message.committee, message.session) != (self._hello.committee, caller[1]):
+                    raise ProtocolError("an opening names another committee or session")
+                if (former := self._callers.get(caller, stream)) is not stream:
                     former.close()
                 self._callers[caller] = stream
                 driver.on_open(caller, message.epoch)
-            elif caller is None or isinstance(message, m.Open):
-                raise ProtocolError("a stream must start with one opening")
+            elif caller is None:
+                raise ProtocolError("a stream must start with an opening")
             elif isinstance(message, m.AskReport):
                 stream.send(encode(self._report()))
             elif isinstance(message, m.Query):

@@ -73,6 +73,7 @@ class Links:
                     pause = _FIRST_PAUSE_S
             hurry = self._hurry[member.id]
             with suppress(TimeoutError):
-                await asyncio.wait_for(hurry.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await hurry.wait()
             hurry.clear()
             pause = min(2 * pause, self._longest_pause_s)

@@ -16,7 +16,7 @@ from pbftnet.protocol.epochs import Epochs
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.values import join_values
 
-_NUDGE_AFTER_TIMEOUTS = 0.08
+_NUDGE_AFTER_TIMEOUTS = 0.06
 _LONGEST_RETRY_TIMEOUTS = 2
 
 
@@ -87,7 +87,7 @@ class ClientCore:
         self._next_query = 0
         self._canvasses: dict[bytes, _Canvass] = {}
         self._latency_s = 0.0
-        self._progress_at = self._nudged_at = 0.0
+        self._progress_at = self._nudged_at = self._opened_at = 0.0
         self._retries = 0
 
     @property
@@ -189,6 +189,11 @@ class ClientCore:
             self.messages.append((self._destination, sent.bundle))
 
     def tick(self, now: float) -> None:
+        if now >= max(self._progress_at, self._opened_at) + self._limits.timeout_s:
+            # A notice or the proof of an epoch may have been dropped on the way here.
+            self._opened_at = now
+            if self._born is None or self._canvasses or self._retries:
+                self.messages.append((None, self._opening()))
         for id, asked in list(self._asked.items()):
             if now >= asked.give_up_at:
                 self.queued.append(self._asked.pop(id).calls)
@@ -210,6 +215,9 @@ class ClientCore:
     @property
     def _destination(self) -> int | None:
         return self.primary if self.primary in self.connected else None
+
+    def _opening(self) -> m.Open:
+        return m.Open(self.committee.id, self.committee.epoch, self._session)
 
     def _ask(self, calls: Calls, now: float) -> None:
         if len(self.connected) < self.committee.quorum:
@@ -252,8 +260,7 @@ class ClientCore:
     def on_link(self, member: int, connected: bool) -> None:
         if connected:
             self.connected.add(member)
-            opening = m.Open(self.committee.id, self.committee.epoch, self._session)
-            self.messages.append((member, opening))
+            self.messages.append((member, self._opening()))
             self._resend(member)
             for canvass in self._canvasses.values():
                 canvass.resend_at = 0.0

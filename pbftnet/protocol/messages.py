@@ -163,7 +163,7 @@ class Hello(Wire, tag=17):
 
 
 class Open(Wire, tag=21):
-    """A client's first message on a stream."""
+    """A client's first message on a stream. It repeats it to be told of the present again."""
 
     committee: Digest
     epoch: Count

@@ -93,8 +93,9 @@ class Suspicion:
             self._watched = self._pool.oldest_due()
             if self._watched is None:
                 return False
-            transfer = self._limits.transfer_s(self._watched.size)
-            self._forward_at = self._clock + round_trip + transfer
+            # A large bundle is probably on its way already, and is dear to send twice.
+            wait = self._limits.transfer_s(self._watched.size)
+            self._forward_at = self._clock + (wait if wait > self._limits.tick_s else 0.0)
             self._late_at = float("inf")
             self._overtaken = 0
         if self._clock >= self._forward_at:

@@ -101,21 +101,45 @@ class Equivocate(Behaviour):
         yield Send(to, message)
 
 
-class Censor(Behaviour):
-    """Leaves the first session that it sees out of every batch."""
+class Rewrite(Behaviour):
+    """Tells every backup of the same altered batch, so that it leaves no evidence."""
+
+    def __init__(self, random: Random) -> None:
+        super().__init__(random)
+        self._rewritten: dict[bytes, Batch] = {}
+
+    def rewrite(self, bundles: tuple[Bundle, ...]) -> tuple[Bundle, ...]:
+        return bundles
+
+    def alter(self, driver: Driver, to: int | Caller, message: Wire) -> Iterator[Send]:
+        if isinstance(message, m.PrePrepare):
+            prepare, batch = message.prepare, self._rewritten.get(message.batch.digest)
+            if batch is None:
+                batch = replace(message.batch, bundles=self.rewrite(message.batch.bundles))
+                self._rewritten = dict([*self._rewritten.items(), (prepare.digest, batch)][-64:])
+            driver.backlog.store(prepare.sequence, batch)
+            message = proposing(driver, prepare, batch)
+            # Its own driver waits for votes on the original, which never come.
+            commit = signed_again(driver, m.Commit(*astuple(message.prepare)))
+            driver.replica.ordering.on_commit(commit)
+            yield Send(to, commit)
+        elif isinstance(message, m.Prepare) and message.digest in self._rewritten:
+            message = signed_again(driver, message, digest=self._rewritten[message.digest].digest)
+        elif isinstance(message, m.Evidence):
+            return
+        yield Send(to, message)
+
+
+class Censor(Rewrite):
+    """Leaves one session out of every batch; by default, the first that it sees."""
 
     def __init__(self, random: Random, victim: Caller | None = None) -> None:
         super().__init__(random)
         self._victim = victim
 
-    def alter(self, driver: Driver, to: int | Caller, message: Wire) -> Iterator[Send]:
-        if isinstance(message, m.PrePrepare) and (bundles := message.batch.bundles):
-            self._victim = self._victim or bundles[0].caller
-            kept = tuple(bundle for bundle in bundles if bundle.caller != self._victim)
-            batch = Batch(message.batch.timestamp_ms, kept)
-            driver.backlog.store(message.prepare.sequence, batch)
-            message = proposing(driver, message.prepare, batch)
-        yield Send(to, message)
+    def rewrite(self, bundles: tuple[Bundle, ...]) -> tuple[Bundle, ...]:
+        self._victim = self._victim or bundles[0].caller
+        return tuple(bundle for bundle in bundles if bundle.caller != self._victim)
 
 
 class BadSignatures(Behaviour):
@@ -146,26 +170,25 @@ class Forge(Behaviour):
         yield Send(to, message)
 
 
-class Replay(Behaviour):
+class Replay(Rewrite):
     """Repeats old messages, and proposes old bundles again."""
 
     def __init__(self, random: Random) -> None:
         super().__init__(random)
         self._messages: deque[Wire] = deque(maxlen=256)
-        self._bundles: deque[Bundle] = deque(maxlen=256)
+        self._earliest: tuple[Bundle, ...] = ()
+
+    def rewrite(self, bundles: tuple[Bundle, ...]) -> tuple[Bundle, ...]:
+        earlier, self._earliest = self._earliest, (*self._earliest, *bundles)[:4]
+        return (*earlier, *bundles)
 
     def alter(self, driver: Driver, to: int | Caller, message: Wire) -> Iterator[Send]:
-        if isinstance(message, m.PrePrepare):
-            batch = message.batch
-            self._bundles.extend(bundle for bundle in batch.bundles if bundle not in self._bundles)
-            batch = replace(batch, bundles=(*list(self._bundles)[:4], *batch.bundles))
-            driver.backlog.store(message.prepare.sequence, batch)
-            message = proposing(driver, message.prepare, batch)
-        if isinstance(to, int):
-            self._messages.append(message)
-            if self.random.random() < 0.2:
-                yield Send(to, self.random.choice(self._messages), self.random.random())
-        yield Send(to, message)
+        for send in super().alter(driver, to, message):
+            yield send
+            if isinstance(to, int):
+                self._messages.append(send.message)
+                if self.random.random() < 0.2:
+                    yield Send(to, self.random.choice(self._messages), self.random.random())
 
 
 def forged_certificate(driver: Driver, kind: Kind, view: int, sequence: int) -> Certificate:

@@ -165,9 +165,9 @@ class Simulation:
     def _are_level(self) -> bool:
         members = [self.nodes.get(id) for id in self.committee.by_id]
         levels = [
-            (node.driver.executor.ledger.index, node.driver.executor.epoch)
+            (executor.ledger.index, executor.epoch if executor.has_state else None)
             for node in members
-            if node and node.is_up and node.is_honest
+            if node and node.is_up and node.is_honest and (executor := node.driver.executor)
         ]
         return all(members) and set(levels) <= {(len(self.calls.executed), self.committee.epoch)}
 

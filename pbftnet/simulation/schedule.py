@@ -1,4 +1,4 @@
-"""One seed's run: a random committee under random faults, then healing, after which all must end."""
+"""One seed: a random committee under random faults, then healing, after which all must end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

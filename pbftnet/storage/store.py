@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from pbftnet.errors import StorageError
-from pbftnet.protocol.bundles import Batch
+from pbftnet.protocol.bundles import NULL_BATCH, Batch
 from pbftnet.protocol.encoding import encode
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.messages import CertifiedSnapshot, Evidence, Stable
@@ -96,6 +96,10 @@ class Store:
         return records
 
     def append(self, record: Record) -> None:
+        if isinstance(record, CertifiedSnapshot):
+            # Its file must be whole before this can reach the disk. Earlier syncs did most of it.
+            self._disk.sync(_snapshot_name(record.manifest.sequence))
+            self._disk.sync_names()
         entry = encode(record)
         self._index(record, entry, self._log.append(entry), self._segments[self._log.starts[-1]])
         self.appended += 1
@@ -177,8 +181,11 @@ class Store:
             segment.batches.append((sequence, record.digest))
         elif isinstance(record, Decided):
             sequence = record.certificate.sequence
-            self._decisions[sequence] = place
-            segment.decisions.append(sequence)
+            digest = record.certificate.digest
+            # Its batch may have gone with an earlier segment.
+            if digest == NULL_BATCH.digest or self.has_batch(sequence, digest):
+                self._decisions[sequence] = place
+                segment.decisions.append(sequence)
         else:
             self._lasting[_subject(record)] = bytes(entry)
             if isinstance(record, CertifiedSnapshot) and record != self.snapshot:
@@ -198,7 +205,7 @@ class Store:
             segment = self._segments.pop(starts[0])
             for key in segment.batches:
                 self._batches.pop(key, None)
-            for sequence in segment.decisions:
+            for sequence in (*segment.decisions, *(key[0] for key in segment.batches)):
                 self._decisions.pop(sequence, None)
             names.append(segment_name(starts.pop(0)))
         return names

@@ -1,0 +1,131 @@
+"""`serve`, its events, and its data folder."""
+
+import asyncio
+import json
+import shutil
+from contextlib import AsyncExitStack, aclosing
+
+import pytest
+
+import pbftnet
+from tests.library.apps import Counter, Length, Toolbox, until
+
+MIB = 1 << 20
+
+
+async def take(events, count):
+    async with asyncio.timeout(60), aclosing(events):
+        return [await anext(events) for _ in range(count)]
+
+
+async def test_events_show_batches_with_certificates_and_views_in_order():
+    async with pbftnet.LocalCluster(Toolbox) as cluster:
+        events = cluster.nodes[2].events()
+        calls = [cluster.client.submit(each) for each in (["checked", 1], ["append", "a"])]
+        await asyncio.gather(*calls, return_exceptions=True)
+        await until(lambda: cluster.nodes[2].executed)
+        await cluster.stop(0)
+        batch, view = await take(events, 2)
+    assert (batch.sequence, batch.requests) == (1, [("client", 1, ["append", "a"])])
+    assert len(batch.certificate.signatures) == 3
+    assert (view.view, view.primary) == (1, cluster.config.committee.members[1])
+
+
+async def test_events_resume_after_a_restart_or_say_that_the_history_is_compacted():
+    async with pbftnet.LocalCluster(Length, nodes=1) as cluster:
+        for request in "abc":
+            await cluster.client.submit(request)
+        await cluster.stop(0)
+        node = await cluster.start(0)
+        resumed = await take(node.events(since=1), 2)
+        assert [event.requests for event in resumed] == [[("client", 2, "b")], [("client", 3, "c")]]
+        for _ in range(48):
+            await cluster.client.submit(bytes(4 * MIB))
+        with pytest.raises(pbftnet.Compacted, match="replaced by a snapshot"):
+            await take(node.events(since=0), 1)
+
+
+async def test_a_node_starts_without_a_quorum_and_keeps_its_state_when_all_restart(tmp_path):
+    path = pbftnet.found_committee(tmp_path).path
+    for expected in (5, 10):
+        async with AsyncExitStack() as stack:
+            node = await stack.enter_async_context(pbftnet.serve(path, id=3, app=Counter()))
+            call = asyncio.create_task(node.client.submit(5))
+            for id in range(3):
+                await stack.enter_async_context(pbftnet.serve(path, id=id, app=Counter()))
+            assert await call == expected
+
+
+async def test_a_node_that_diverges_raises_from_its_block_and_the_rest_serve():
+    class Skewed(Counter):
+        def execute(self, request, context):
+            return super().execute(request + 1, context)
+
+    async with pbftnet.LocalCluster(Counter) as cluster:
+        await cluster.stop(3)
+        with pytest.raises(pbftnet.Diverged, match="at sequence number 16"):
+            async with pbftnet.serve(cluster.config, id=3, app=Skewed()):
+                for _ in range(16):
+                    await cluster.client.submit(1)
+                await asyncio.sleep(60)
+        assert await cluster.client.query(None) == 16
+
+
+async def test_a_state_that_cannot_be_saved_is_refused_at_the_start(tmp_path):
+    class Unsavable(Counter):
+        def snapshot(self):
+            return {self.total}
+
+    with pytest.raises(pbftnet.PbftnetError, match=r"Unsavable\.snapshot failed.*set is not"):
+        async with pbftnet.serve(pbftnet.found_committee(tmp_path), id=0, app=Unsavable()):
+            pass
+
+
+async def test_a_founder_s_address_can_be_mended_in_the_file(tmp_path):
+    config = pbftnet.found_committee(tmp_path, nodes=1)
+    for expected in (1, 2):
+        async with pbftnet.serve(config.path, id=0, app=Counter()) as node:
+            assert await node.client.submit(1) == expected
+        [address] = pbftnet.free_addresses(1)
+        text = config.path.read_text().replace(node.committee.members[0].address, address)
+        config.path.write_text(text)
+
+
+async def test_a_folder_without_its_mark_is_set_aside_not_deleted(tmp_path):
+    config = pbftnet.found_committee(tmp_path, nodes=1)
+    async with pbftnet.serve(config, id=0, app=Counter()) as node:
+        await node.client.submit(1)
+    [log] = config.data_path(0).glob("log-*")
+    kept = log.read_bytes()
+    (config.data_path(0) / "mark.json").unlink()
+    for _ in range(2):
+        async with pbftnet.serve(config, id=0, app=Counter()) as node:
+            assert node.report().role == "follower"
+    assert [each.read_bytes() for each in config.data_path(0).glob("unusable-*/log-*")] == [kept]
+
+
+async def test_a_folder_of_a_newer_format_is_left_alone(tmp_path):
+    config = pbftnet.found_committee(tmp_path, nodes=1)
+    (config.data_path(0) / "mark.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(pbftnet.StorageError, match="format 2, which needs a newer pbftnet"):
+        async with pbftnet.serve(config, id=0, app=Counter()):
+            pass
+
+
+async def test_a_committee_stored_in_format_1_opens_whole(tmp_path, request):
+    """Never regenerate these files: they stand for what users have on disk."""
+    shutil.copytree(request.path.parent / "format-1", tmp_path, dirs_exist_ok=True)
+    config = pbftnet.load_config(tmp_path)
+    text = config.path.read_text()
+    for member, address in zip(config.committee.members, pbftnet.free_addresses(4), strict=True):
+        text = text.replace(member.address, address)
+        pbftnet.Key(bytes([member.id]) * 32).save(config.node_key_path(member.id))
+    config.path.write_text(text)
+    async with AsyncExitStack() as stack:
+        for id in config.committee.by_id:
+            node = await stack.enter_async_context(pbftnet.serve(tmp_path, id=id, app=Toolbox()))
+            assert node.app.items == [10**30, "keyed", "after the snapshot"]
+            assert (node.committee.epoch, node.view, len(node.handovers)) == (1, 1, 1)
+        client = await stack.enter_async_context(pbftnet.connect(tmp_path, pbftnet.Key(b"c" * 32)))
+        assert await client.submit(["append", "keyed"], idempotency_key="k") == [10**30, "keyed"]
+        assert len(await client.submit(["append", "new"])) == 4
