@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 from collections.abc import AsyncIterator
 from typing import Any
@@ -11,8 +10,6 @@ from urllib.parse import urlsplit
 import aiohttp
 import eth_abi
 from eth_abi.exceptions import DecodingError
-from web3 import AsyncHTTPProvider
-from web3.types import RPCEndpoint
 
 from pbftnet_chain.errors import ChainUnavailable, Reverted, RpcError
 
@@ -24,14 +21,12 @@ ERROR_SELECTOR = "0x08c379a0"
 # EIP-1474's code for it, -32005, also stands for too many logs, so only the words tell.
 RATE_LIMITED = re.compile(r"\brate\b|too many requests|per second", re.IGNORECASE)
 
-# Below this level web3 logs the URL, which often holds a provider's secret.
-logging.getLogger("web3").setLevel(logging.WARNING)
-
 
 class Rpc:
-    def __init__(self, provider: AsyncHTTPProvider) -> None:
-        self._provider = provider
-        self.host = urlsplit(str(provider.endpoint_uri)).netloc.rpartition("@")[2]
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session = session
+        self._url = url
+        self.host = urlsplit(url).netloc.rpartition("@")[2]
         """The URL without any secret in it."""
 
     async def request(self, method: str, *params: object) -> Any:
@@ -40,7 +35,7 @@ class Rpc:
         while True:
             limited, delay = False, pause
             try:
-                reply = await self._provider.make_request(RPCEndpoint(method), list(params))
+                reply = await self._post(method, params)
             except aiohttp.ClientResponseError as error:
                 limited, cause = error.status == 429, f"it answers with HTTP {error.status}"
                 asked = error.headers.get("Retry-After", "") if error.headers else ""
@@ -68,19 +63,20 @@ class Rpc:
     async def quantity(self, method: str, *params: object) -> int:
         return int(await self.request(method, *params), 16)
 
+    async def _post(self, method: str, params: tuple[object, ...]) -> Any:
+        # Not through web3's provider: a request that is cancelled while it waits for the
+        # provider's lock leaves it held, and every later request of the process hangs.
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        async with self._session.post(self._url, json=call, raise_for_status=True) as response:
+            return await response.json(content_type=None)
+
 
 @contextlib.asynccontextmanager
 async def open_rpc(url: str) -> AsyncIterator[Rpc]:
-    # web3's own session makes a new connection for each request.
     connector = aiohttp.TCPConnector(limit=MAX_CONNECTIONS)
-    async with aiohttp.ClientSession(connector=connector) as session:
-        provider = AsyncHTTPProvider(
-            url,
-            request_kwargs={"timeout": aiohttp.ClientTimeout(REQUEST_TIMEOUT_S)},
-            exception_retry_configuration=None,
-        )
-        await provider.cache_async_session(session)
-        yield Rpc(provider)
+    timeout = aiohttp.ClientTimeout(REQUEST_TIMEOUT_S)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        yield Rpc(session, url)
 
 
 def revert_reason(data: str) -> str:
