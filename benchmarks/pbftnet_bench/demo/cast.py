@@ -6,6 +6,7 @@ import torch
 
 from pbftnet_bench.demo.stage import Entrant
 from pbftnet_bench.experiments.attacks import paper_data
+from pbftnet_bench.experiments.plots import plot_runs
 from pbftnet_bench.experiments.results import Round, summarize
 from pbftnet_bench.experiments.roster import BUDGET, ROSTER, split
 from pbftnet_learner.datasets import load_dataset
@@ -60,6 +61,4 @@ class Cast:
         return summarize(self.rounds)
 
     def plot(self, rule: str, path: Path) -> None:
-        from pbftnet_bench.experiments.plots import plot_runs
-
         plot_runs({rule: self.rounds}, path, types=self._types)
