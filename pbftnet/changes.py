@@ -76,7 +76,8 @@ def _still_members(ids: list[int], committee: Committee) -> list[int]:
 def _check_liveness(found: Survey, change: Change) -> None:
     committee, voters = found.committee, found.voters
     if len(voters) < committee.quorum:
-        raise Refused(f"there is no quorum: {found.obstacle}. See `pbftnet status`.")
+        cause = next((f" ({each.rstrip('.')})" for each in found.causes.values()), "")
+        raise Refused(f"there is no quorum: {found.obstacle}{cause}. See `pbftnet status`.")
     if not change.changes_members:
         return
     successor = change.successor(committee)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import logging
 import shutil
 import signal
@@ -36,6 +37,12 @@ def load_application(reference: str | None) -> type[Application]:
     found = KeyValue if reference is None else load_object(reference)
     if not (isinstance(found, type) and issubclass(found, Application)):
         raise ConfigError(f"{reference} is not an application. Subclass pbftnet.Application.")
+    if missing := sorted(found.__abstractmethods__):
+        raise ConfigError(f"{reference} lacks {' and '.join(missing)}. Define what is missing.")
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        raise ConfigError(f"{reference} is called with no arguments. Give it defaults.") from None
     return found
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import socket
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -140,7 +141,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def handle(self) -> None:
-        with suppress(ConnectionError):
+        # The last two: the daemon is stopping, and its loop with it.
+        with suppress(ConnectionError, CancelledError, RuntimeError):
             super().handle()
 
     def do_GET(self) -> None:

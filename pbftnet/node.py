@@ -270,7 +270,11 @@ def _load_key(config: Config, id: int) -> Key:
     member = config.committee.by_id.get(id)
     if member is None:
         ids = ", ".join(map(str, config.committee.by_id))
-        raise ConfigError(f"{config.path} has no member {id}. Its ids are {ids}.")
+        hint = " A new member needs a file exported since its approval."
+        raise ConfigError(
+            f"{config.path} has no member {id}. Its ids are {ids}."
+            + (hint if config.node_key_path(id).exists() else "")
+        )
     key = Key.load(config.node_key_path(id))
     if key.public_key != member.public_key:
         raise ConfigError(

@@ -1,7 +1,9 @@
 """`pbftnet node` and `pbftnet up`."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +12,7 @@ import pbftnet
 from pbftnet.addresses import parse_address
 from pbftnet.daemon import until_signalled
 from pbftnet.monitor import DEFAULT_METRICS
+from pbftnet.storage.folder import lock_data_folder
 from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption, is_on_chain
 
@@ -63,6 +66,10 @@ def up(
     ids = pbftnet.local_members(loaded)
     # A wrong name is better reported once than by every node.
     pbftnet.load_application(app or loaded.app)
+    for folder in filter(Path.is_dir, map(loaded.data_path, ids)):
+        # A node that is running already would answer for the one started here.
+        with suppress(OSError), lock_data_folder(folder):
+            pass
     arguments = ["--log-level", log_level.value]
     arguments += ["--app", app] if app else []
     arguments += ["--log-json"] if log_json else []

@@ -3,7 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -39,16 +39,19 @@ def create_data_folder(path: Path, public_key: bytes) -> None:
     _mark(path, public_key, votes=True)
 
 
-@contextmanager
-def open_data_folder(path: Path, public_key: bytes) -> Iterator[tuple[FolderDisk, Mark]]:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+def lock_data_folder(path: Path) -> AbstractContextManager[object]:
     try:
-        lock = FileLock(path / _LOCK, timeout=0, thread_local=False).acquire()
+        return FileLock(path / _LOCK, timeout=0, thread_local=False).acquire()
     except Timeout:
         raise StorageError(
             f"{path} is in use. Is this node running already? See `pbftnet status`."
         ) from None
-    with lock, closing(FolderDisk(path)) as disk:
+
+
+@contextmanager
+def open_data_folder(path: Path, public_key: bytes) -> Iterator[tuple[FolderDisk, Mark]]:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with lock_data_folder(path), closing(FolderDisk(path)) as disk:
         mark = _read_mark(path) if (path / _MARK).exists() else None
         if mark is not None and mark.public_key != public_key.hex():
             raise StorageError(

@@ -29,7 +29,8 @@ async def test_nothing_is_lost_through_restarts_freezes_kills_and_a_wiped_folder
                 frozen.send_signal(signal.SIGSTOP)
                 await drill.progress()
                 frozen.send_signal(signal.SIGCONT)
-            assert (found := await drill.settle()).view > view
+            found = await drill.settle()
+            assert found.view > view
 
             async with drill.step("kill the primary"):
                 killed = config.committee.primary(found.view).id

@@ -114,6 +114,16 @@ async def test_a_quorum_of_operators_replaces_a_member_and_its_key_counts_for_no
         assert (await cli("kv", "put", "a", "b", *removed)).is_one_line_error(1, "not admit")
 
 
+async def test_an_operator_may_give_the_last_approval_of_its_own_removal(tmp_path):
+    folders, alice = await found(tmp_path)
+    async with AsyncExitStack() as stack:
+        nodes = [await start(stack, folder, id) for id, folder in enumerate(folders)]
+        assert await approve([folders[id] for id in (2, 1, 0)], "remove", 0) == [False, False, True]
+        await until(lambda: nodes[0].report().role == "retired")
+        listed = (await succeed("member", "list", "--json", "--config", alice)).json
+        assert [member["id"] for member in listed["members"]] == [1, 2, 3]
+
+
 async def test_client_keys_change_and_a_founder_may_still_start_late(config, members):
     async with members(config, 0, 1, 2):
         founding = config.path.read_text()

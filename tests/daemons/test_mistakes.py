@@ -31,7 +31,6 @@ async def test_a_daemon_that_cannot_start_says_why(tmp_path, members):
         ("--id", 3): (2, "node-3.key is not an unencrypted"),
         ("--id", 4): (2, f"port {port} is in use"),
         ("--id", 9): (2, "no member 9", "0, 1, 2, 3, 4, 5"),
-        ("--id", 5, "--app", "json:loads"): (2, "Subclass pbftnet.Application"),
         ("--id", 5, "--metrics", f"127.0.0.1:{port}"): (2, "--metrics"),
     }
     with socket.create_server(("127.0.0.1", port)):
@@ -74,3 +73,14 @@ async def test_a_misspelt_setting_gets_the_nearest_valid_one(config):
     config.path.write_text(config.path.read_text().replace("timeout =", "timout ="))
     assert (await cli("up")).is_one_line_error(2, "timout", "Did you mean timeout?")
     assert (await cli("status", "--config", "nowhere")).is_one_line_error(2, "pbftnet init")
+
+
+async def test_up_starts_nothing_for_a_wrong_application_or_a_running_node(config, members):
+    for app, words in {
+        "json:loads": "Subclass pbftnet.Application",
+        "pbftnet:Application": "lacks execute and restore and snapshot",
+        "nowhere:App": "cannot import nowhere",
+    }.items():
+        assert (await cli("up", "--app", app)).is_one_line_error(2, words)
+    async with members(config, 2):
+        assert (await cli("up")).is_one_line_error(3, "data/2 is in use")

@@ -10,6 +10,7 @@ async def executed(node, request):
     async for event in events:
         if isinstance(event, pbftnet.Executed) and event.requests:
             return event
+    raise AssertionError("the node stopped")
 
 
 @pytest.fixture
