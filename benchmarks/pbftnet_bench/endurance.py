@@ -14,7 +14,7 @@ import uvloop
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.messages import CertifiedSnapshot, Chunk, Decisions
 from pbftnet_bench.cluster import Cluster
-from pbftnet_bench.faulty_node import FILTERED
+from pbftnet_bench.faulty_node import filtered_counter
 from pbftnet_bench.recorder import Recorder
 from pbftnet_bench.report import make_folder, write_json
 from pbftnet_bench.results import Mark, Result
@@ -110,11 +110,11 @@ def _snapshots_mb(cluster: Cluster, id: int) -> list[float]:
 
 
 async def _faulty_answers(cluster: Cluster) -> int:
-    """How many answers to a node that is behind the faulty source has had the chance to spoil."""
+    """How many answers to the returning node the faulty source has had the chance to spoil."""
     report = (await cluster.clients[0].status())[_LIAR]
     counters = report.counters if report else {}
     kinds = (CertifiedSnapshot, Chunk, Decisions)
-    return sum(counters.get(FILTERED + kind.__name__, 0) for kind in kinds)
+    return sum(counters.get(filtered_counter(kind, _LAGGARD), 0) for kind in kinds)
 
 
 @app.command()

@@ -22,9 +22,6 @@ from pbftnet.protocol.encoding import Wire
 from pbftnet.protocol.outbox import Destination
 from pbftnet.simulation.behaviours import BEHAVIOURS, Behaviour
 
-FILTERED = "filtered_"
-"""Before a message's type, names the counter of those that a faulty behaviour was given."""
-
 _POLL_S = 0.02
 
 
@@ -42,6 +39,11 @@ class Orders(msgspec.Struct, frozen=True):
 
 def orders_path(config: pbftnet.Config, id: int) -> Path:
     return config.folder / f"orders-{id}.json"
+
+
+def filtered_counter(kind: type[Wire], to: int) -> str:
+    """In a node's report, counts such messages to one member that its behaviour was given."""
+    return f"filtered_{kind.__name__}_to_{to}"
 
 
 def load_behaviour(name: str) -> Callable[..., Behaviour]:
@@ -101,7 +103,11 @@ class Saboteur:
             self._transmit(messages)
             return
         if orders.behaviour:
-            self._driver.outbox.counters.update(FILTERED + type(m).__name__ for _, m in messages)
+            self._driver.outbox.counters.update(
+                filtered_counter(type(message), to)
+                for to, message in messages
+                if isinstance(to, int)
+            )
         groups: defaultdict[tuple[int | Caller, float], list[tuple[Destination, Wire]]]
         groups = defaultdict(list)
         for to, message, held_s in self._behaviour.filter(self._driver, messages):

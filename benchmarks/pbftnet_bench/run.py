@@ -71,9 +71,9 @@ class Trial:
                 watching = tasks.create_task(self._watch(recorder))
                 await (script or self._play)(recorder)
             watching.cancel()
-        await self._look(recorder)
         while self._undo:
             await call(self._undo.popitem()[1])
+        await self._look(recorder)
         verdict = await audit.conclude([load.account(), *cluster.other_accounts])
         await self._empty()
         result = Result(
@@ -144,14 +144,14 @@ class Trial:
     async def _watch(self, recorder: Recorder) -> None:
         while True:
             await asyncio.sleep(_WATCH_S)
-            await self._look(recorder)
+            await self._look(recorder, _WATCH_S)
 
-    async def _look(self, recorder: Recorder | None) -> None:
+    async def _look(self, recorder: Recorder | None, timeout: float = 2.0) -> None:
         """Without a recorder, only note the view that the run starts from."""
         cluster = self.cluster
         cluster.check_nodes()
         self._peak_mb = max([self._peak_mb, *cluster.memory_mb().values()])
-        reports = await cluster.reports(_WATCH_S if recorder else 2.0)
+        reports = await cluster.reports(timeout)
         view = max((report.view for report in reports.values()), default=0)
         if view > self._view and recorder:
             self._view_changes += view - self._view

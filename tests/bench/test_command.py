@@ -15,6 +15,7 @@ from pbftnet_bench.settings import Settings
 BRIEF = ("--warm-up", "0.2", "--inflight", "20")
 
 MINE = """
+import asyncio, pathlib, psutil
 import pbftnet
 from pbftnet.simulation import Read
 
@@ -29,8 +30,11 @@ class Sum(pbftnet.KeyValue):
 def requests(random):
     return random.choice([1, 2, 3, Read(None)])
 
-def pause(cluster):
+async def pause(cluster):
     cluster.freeze(0)
+    while (state := psutil.Process(cluster.nodes[0].pid).status()) != "stopped":
+        await asyncio.sleep(0.01)
+    pathlib.Path("state").write_text(state)
     return lambda: cluster.thaw(0)
 """
 
@@ -62,8 +66,8 @@ def test_a_users_own_application_workload_and_fault(tmp_path):
     own = ("--app", "mine:Sum", "--workload", "mine:requests", "--fault", "mine:pause@0.1-0.6")
     document = bench(tmp_path, "--nodes", "1", "--duration", "1", *own)
     assert document["rejected"] > 0
-    start, end = (mark["at_s"] for mark in document["marks"])
-    assert document["max_ms"] >= 900 * (end - start)
+    assert [mark["label"] for mark in document["marks"]] == ["mine:pause", "mine:pause ends"]
+    assert (tmp_path / "state").read_text() == "stopped"
 
 
 def test_the_peer_is_measured_in_the_same_run(tmp_path):
