@@ -1,0 +1,64 @@
+"""The README and the library's pages do what they show."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import pbftnet
+from pbftnet.supervisor import COMMAND
+from pbftnet_cli.main import COMMANDS
+from tests.daemons.commands import run_process
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "10000\n"), ("docs/simulation.md", "")]
+)
+async def test_the_program_runs(page, printed):
+    [program] = blocks(page, "python")
+    assert await run_process(sys.executable, "-c", program) == (0, printed, "")
+
+
+async def test_the_library_tutorial_prints_what_it_shows(tmp_path):
+    page = "docs/tutorial-library.md"
+    names = re.findall(r"Save this (?:client )?as `(\w+\.py)`", (ROOT / page).read_text())
+    for name, program in zip(names, blocks(page, "python"), strict=True):
+        (tmp_path / name).write_text(program)
+    steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M)
+    assert len(steps) == 6
+    async with pbftnet.Supervisor() as supervisor:
+        for line, shown in steps:
+            program, *arguments = shlex.split(line.removesuffix(" &"))
+            argv = [*(COMMAND if program == "pbftnet" else [sys.executable]), *arguments]
+            if line.endswith("&"):
+                await supervisor.start(line, argv, tmp_path, log=tmp_path / "log")
+                continue
+            result = await run_process(*argv, cwd=tmp_path)
+            assert (result.code, result.out[: len(shown.strip())]) == (0, shown.strip()), result
+            if arguments[0] == "init":
+                move_to_free_ports(tmp_path / "pbftnet.toml")
+
+
+def move_to_free_ports(path):
+    free = iter(pbftnet.free_addresses(4))
+    path.write_text(re.sub(r"/ip4/127\.0\.0\.1/tcp/\d+", lambda _: next(free), path.read_text()))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_every_command():
+    reference = (ROOT / "docs" / "commands.md").read_text()
+    assert [name for name in COMMANDS if f"`{name}" not in reference] == []
