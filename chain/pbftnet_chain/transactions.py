@@ -27,12 +27,13 @@ from pbftnet_chain.units import format_amount, parse_address
 
 SEND_TIMEOUT_S = 3600.0
 MAX_FAILED_RUNS = 3
+# A provider's servers lag behind each other, so a nonce can show as used before its receipt does.
+RECEIPT_POLLS = 5
 # An upload that others overtake may fill two more storage slots than it did in the estimate.
 GAS_MARGIN = 60_000
 # How nodes refuse a transaction that waiting or a higher fee will sort out. No codes are agreed.
-PASSING_REFUSAL = re.compile(
-    r"\bknown|already|nonce|underpriced|base ?fee|fee ?too ?low|\bfull|replace", re.IGNORECASE
-)
+PASSING_REFUSAL = re.compile(r"nonce|underpriced|base ?fee|fee ?too ?low|\bfull|replace", re.I)
+ALREADY_HELD = re.compile(r"\bknown|already", re.I)
 
 logger = logging.getLogger(__name__)
 
@@ -100,15 +101,20 @@ class Transaction:
             raise
         loop = asyncio.get_running_loop()
         fee = tip = 0
+        offered_in = None
         while True:
-            fee, tip = await self._outbid(fee, tip)
-            await self._broadcast(nonce, gas, fee, tip)
+            block = await self._chain.block("latest")
+            # While no blocks come, a higher offer buys nothing, and is paid in full once they do.
+            if block["number"] != offered_in:
+                fee, tip = await self._outbid(block, fee, tip)
+            is_turned_down = await self._broadcast(nonce, gas, fee, tip)
+            offered_in = None if is_turned_down else block["number"]
             bump_at = loop.time() + self._chain.settings.bump_seconds
             while True:
                 if receipt := await self._receipt():
                     return receipt
                 if await self._next_nonce() != nonce:
-                    return await self._receipt()
+                    return await self._late_receipt()
                 if loop.time() >= bump_at:
                     break
                 await asyncio.sleep(self._chain.poll_seconds)
@@ -130,9 +136,8 @@ class Transaction:
             raise
         return gas + gas // 8 + GAS_MARGIN
 
-    async def _outbid(self, fee: int, tip: int) -> tuple[int, int]:
+    async def _outbid(self, block: dict[str, Any], fee: int, tip: int) -> tuple[int, int]:
         """Today's price, and a quarter above the last offer, since nodes ask for a tenth more."""
-        block = await self._chain.block("latest")
         if "baseFeePerGas" not in block:
             raise ChainError("this chain has no EIP-1559 fees, so it is too old for the contracts.")
         tip = max(await self._chain.rpc.quantity("eth_maxPriorityFeePerGas"), tip * 5 // 4 + 1)
@@ -142,7 +147,8 @@ class Transaction:
             logger.warning("fees are held at max_fee_gwei, so a transaction may have to wait")
         return min(fee, ceiling), min(tip, ceiling)
 
-    async def _broadcast(self, nonce: int, gas: int, fee: int, tip: int) -> None:
+    async def _broadcast(self, nonce: int, gas: int, fee: int, tip: int) -> bool:
+        """True if the node turns it down for now, as when another holds its nonce."""
         raw = self._key.sign_transaction(
             {
                 "chainId": self._chain.id,
@@ -163,7 +169,9 @@ class Transaction:
             await self._chain.rpc.request("eth_sendRawTransaction", "0x" + raw.hex())
         except RpcError as error:
             if PASSING_REFUSAL.search(str(error)):
-                return
+                return True
+            if ALREADY_HELD.search(str(error)):
+                return False
             # A repeat after a lost reply can be refused for any reason, and an earlier version
             # can still be mined. Only a first version that is in no block has surely failed.
             if is_new and len(self._hashes) == 1 and not await self._receipt():
@@ -174,6 +182,7 @@ class Transaction:
         else:
             if is_new and self._chain.confirmations != 0:
                 logger.info("sent transaction %s; confirming it can take minutes", hash)
+        return False
 
     async def _check_balance(self, needed: int) -> None:
         if (held := await self._chain.balance(self._key.address)) < needed:
@@ -195,6 +204,13 @@ class Transaction:
                     created=found["contractAddress"] and parse_address(found["contractAddress"]),
                     logs=found["logs"],
                 )
+        return None
+
+    async def _late_receipt(self) -> Receipt | None:
+        for _ in range(RECEIPT_POLLS):
+            if receipt := await self._receipt():
+                return receipt
+            await asyncio.sleep(self._chain.poll_seconds)
         return None
 
     async def _is_confirmed(self, receipt: Receipt) -> bool:

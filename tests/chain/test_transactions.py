@@ -1,6 +1,7 @@
 """The client under lost replies, outages, stuck transactions and reorgs."""
 
 import asyncio
+import itertools
 import logging
 
 import pytest
@@ -135,9 +136,47 @@ async def test_no_escrow_goes_to_a_wrong_chain_or_an_empty_address(world, rpc):
     assert await world.chain.balance(world.meta.address) == 0
 
 
+async def test_a_receipt_that_lags_behind_the_nonce_does_not_repeat_the_transaction(rpc):
+    async with open_chain(ChainSettings(rpc=rpc)) as chain:
+        pay, request, hidden = await payment(chain), chain.rpc.request, iter(range(4))
+
+        async def lagging(method, *params):
+            result = await request(method, *params)
+            is_receipt = method == "eth_getTransactionReceipt" and result
+            return None if is_receipt and next(hidden, None) is not None else result
+
+        chain.rpc.request = lagging
+        await pay.start()
+        assert await pay.count() == 1
+
+
+async def test_the_offer_does_not_rise_while_the_chain_makes_no_blocks(anvil):
+    async with open_chain(ChainSettings(rpc=anvil, bump_seconds=0.001)) as chain:
+        pay, request, offers = await payment(chain), chain.rpc.request, []
+
+        async def recording(method, *params):
+            if method == SEND:
+                offers.append(params)
+            return await request(method, *params)
+
+        chain.rpc.request = recording
+        await request("evm_setAutomine", False)
+        sending = pay.start()
+        await until(lambda: len(offers) >= 4)
+        assert len(set(offers)) == 1
+        await request("evm_mine")
+        await sending
+        assert await pay.count() == 1
+
+
 async def test_a_stuck_transaction_is_bumped_up_to_the_ceiling_and_runs_once(anvil):
     async with open_chain(ChainSettings(rpc=anvil, bump_seconds=0.02, max_fee_gwei=20)) as chain:
-        pay = await payment(chain)
+        pay, block, numbers = await payment(chain), chain.block, itertools.count()
+
+        async def passing_it_over(tag):
+            return await block(tag) | {"number": hex(next(numbers))}
+
+        chain.block = passing_it_over
         await chain.rpc.request("evm_setAutomine", False)
         sending = pay.start()
         first = int((await until(lambda: pooled(chain)))[0]["maxFeePerGas"], 16)
