@@ -56,14 +56,28 @@ async def measure(url):
             )
             await settle(f"`settleRound`, 20 trainers, {round}", task, trainers)
         await record("`leave`", task.leave(trainers[0]))
-        await world.upload(task, trainers[1:], BID)
-        await settle("`settleRound`, 19 trainers after one has left", task, trainers[1:])
+        (newcomer,) = await world.accounts(1, Role.TRAINER)
+        await task.join(newcomer)
+        for present in (trainers[4:], [newcomer, *trainers[4:]]):
+            await world.upload(task, present, BID)
+            await world.pass_time(3600)
+            await settle("`settleRound`, 17 trainers, as 3 absent ones drop off", task, present)
+        await world.pass_time(3600)
+        await record("`settleRound`, no uploads", world.settle(task))
+
+        fresh = await world.accounts(20, Role.TRAINER)
+        for trainer in fresh:
+            await task.join(trainer)
+        await world.pass_time(3600)
+        await world.settle(task)
+        await world.upload(task, fresh, BID)
+        await settle("`settleRound`, 20 newcomers, after an empty round", task, fresh)
         await record("`claim`", task.claim(trainers[0]))
         await record("`stop`", task.stop(publisher))
         await world.pass_time(3600)
-        await record("`settleRound`, no uploads", world.settle(task))
+        await world.settle(task)
         await record("`refund`", task.refund(publisher))
-        await record("`finishTask`, 20 trainers", meta.finish_task(publisher, task.address))
+        await record("`finishTask`, 41 trainers", meta.finish_task(publisher, task.address))
 
         members = (*world.committee.members[1:], *make_members([publisher], first_id=4))
         consents = [

@@ -19,7 +19,7 @@ async def test_the_documented_gas_is_true_and_settling_20_trainers_costs_under_2
     )
     gas = await measure(anvil)
     assert gas == pytest.approx({name: int(n.replace(",", "")) for name, n in rows}, rel=0.01)
-    assert gas["`settleRound`, 20 trainers, later round"] <= 250_000
+    assert max(used for name, used in gas.items() if "settleRound" in name) <= 250_000
 
 
 async def test_a_full_roster_settles_and_finishes_within_a_transactions_gas(anvil):
@@ -33,9 +33,15 @@ async def test_a_full_roster_settles_and_finishes_within_a_transactions_gas(anvi
         state = await task.state()
         assert (state.phase, len(state.uploads)) == (Phase.CLOSED, MAX_TRAINERS)
         await task.leave(trainers[0])
+        assert (await task.join(extra)).gas_used < TRANSACTION_GAS_CAP / 8
+        with refused("roster is full"):
+            await task.join(trainers[0])
 
         receipt = await world.settle(task, [Award(t.address, -ONE, 3) for t in trainers])
         assert receipt.gas_used < TRANSACTION_GAS_CAP / 4
+        assert sorted((await task.state()).roster) == sorted(
+            trainer.address for trainer in (extra, *trainers[1:])
+        )
         await world.pass_time(3600)
         await world.settle(task)
         for _ in range(2):

@@ -1,5 +1,7 @@
 """Rosters, deadlines and uploads."""
 
+import random
+
 import pytest
 
 from pbftnet import ConfigError
@@ -90,6 +92,44 @@ async def test_a_round_does_not_wait_for_a_leaver_nor_run_without_trainers(world
     await task.join(leaver)
     state = await task.state()
     assert (state.phase, state.round, state.roster) == (Phase.UPLOADING, 2, (leaver.address,))
+
+
+async def test_a_round_awaits_exactly_its_roster_through_any_comings_and_goings(world):
+    task, _, trainers = await world.task(3, rounds=99)
+    choose = random.Random(1).choice
+    # For each trainer on the roster, the first round that it has neither joined after nor served.
+    owed = dict.fromkeys(trainers, 1)
+    round, phase, seen = 1, Phase.UPLOADING, set()
+    for _ in range(60):
+        trainer, step = choose(trainers), choose(["move", "upload", "upload", "settle"])
+        if step == "move" and trainer in owed:
+            await task.leave(trainer)
+            seen.add(("left", owed.pop(trainer) - round))
+        elif trainer not in owed and step != "settle":
+            await task.join(trainer)
+            owed[trainer] = round if phase is Phase.WAITING else round + 1
+            phase = Phase.UPLOADING if phase is Phase.WAITING else phase
+        elif step == "upload" and phase is Phase.UPLOADING and owed[trainer] <= round:
+            await world.upload(task, [trainer])
+            seen.add(("uploaded", owed[trainer] - round))
+            owed[trainer] = round + 1
+        elif step == "settle" and phase is not Phase.WAITING:
+            await world.pass_time(3600)
+            await world.settle(task)
+            round += 1
+            seen.update("dropped" for first in owed.values() if first < round - 1)
+            owed = {key: first for key, first in owed.items() if first >= round - 1}
+            phase = Phase.UPLOADING if owed else Phase.WAITING
+        if phase is Phase.UPLOADING and all(first > round for first in owed.values()):
+            phase = Phase.CLOSED
+        seen.add(phase)
+        assert (await task.status()).phase is phase
+        assert bool((await task.account(trainer.address)).since) == (trainer in owed)
+    assert seen == {
+        *(("left", lead) for lead in (-1, 0, 1)),
+        *(("uploaded", lead) for lead in (-1, 0)),
+        *(Phase.WAITING, Phase.UPLOADING, Phase.CLOSED, "dropped"),
+    }
 
 
 async def test_only_admitted_accounts_take_part(world):

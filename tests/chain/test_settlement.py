@@ -84,7 +84,7 @@ async def test_signatures_of_an_earlier_epoch_are_stale(world, closed):
 async def test_a_settlement_sent_again_changes_nothing(world, closed):
     task, trainers, settlement = closed
     receipts = [await task.settle(key, settlement, world.sign(settlement)) for key in world.members]
-    await world.upload(task, trainers)
+    await world.upload(task, trainers, bid=400)
     with refused("not a member's"):
         await task.settle(trainers[0], replace(settlement, round=2), world.sign(settlement))
 
@@ -128,6 +128,17 @@ async def test_an_empty_round_settles_and_records_no_model(world):
     assert (status.phase, status.verdict) == (Phase.ENDED, None)
     assert status.model == task.settings.initial_model
     assert await world.meta.model_records(status.model) == []
+
+
+async def test_the_status_names_each_model_and_verdict_as_settled(world):
+    task, _, trainers = await world.task(1)
+    large = cid_of(bytes(300_000))
+    for model, verdict in [(large, OTHER), (None, None), (OTHER, large)]:
+        await world.upload(task, trainers)
+        settlement = (await task.status()).settlement(epoch=0, model=model, verdict=verdict)
+        await task.settle(world.members[0], settlement, world.sign(settlement))
+        status = await task.status()
+        assert (status.model, status.verdict) == (model or large, verdict)
 
 
 def test_the_digest_is_what_a_wallet_computes_by_eip_712():

@@ -27,7 +27,7 @@ struct Account:
     since: uint256
     lastUpload: uint256
     lastScored: uint256
-    # Whether `roster` has an entry for it. Leavers keep theirs until the next round opens.
+    # Whether `roster` has an entry for it. Those who have gone keep theirs until room is needed.
     listed: bool
 
 
@@ -100,7 +100,6 @@ ENDED: constant(uint256) = 3
 MAX_TRAINERS: constant(uint256) = 256
 MAX_ROUNDS: constant(uint256) = 10_000
 MAX_WINDOW_SECONDS: constant(uint256) = 30 * 86400
-MISSED_ROUNDS: constant(uint256) = 2
 SETTLEMENT_TYPE: constant(bytes32) = keccak256(
     "Settlement(uint256 epoch,uint256 round,bytes32 uploads,bytes32 previousModel,bytes32 model,bytes32 verdict,bytes32 awards)"
 )
@@ -117,17 +116,23 @@ BID_MASK: constant(uint256) = 2**80 - 1
 SCORE_MASK: constant(uint256) = 2**32 - 1
 ROUND_MASK: constant(uint256) = 2**16 - 1
 
-# Where each 48-bit field of `progress` starts. They share a slot to save gas.
+# Where each field of `progress` starts. They share a slot to save gas.
 # The round in progress or awaited. The task has ended once that is past the last round.
 ROUND: constant(uint256) = 0
-LAST_ROUND: constant(uint256) = 48
-# When this round's uploads close; 0 until it opens.
-CLOSES_AT: constant(uint256) = 96
-# How many uploads make this round complete: its roster, less those who left without uploading.
-EXPECTED: constant(uint256) = 144
-# 1 if `roster` may have entries of trainers who have left or stayed away.
-SWEEP_DUE: constant(uint256) = 192
-PROGRESS_MASK: constant(uint256) = 2**48 - 1
+LAST_ROUND: constant(uint256) = 24
+UNSCORED_ROUNDS: constant(uint256) = 48
+SCORED_TRAINERS: constant(uint256) = 72
+MODEL_CODEC: constant(uint256) = 96
+VERDICT_CODEC: constant(uint256) = 120
+# The roster is counted by the round whose upload a trainer owes: the last, this or the next. Each
+# settlement moves the counts down by one, so those who miss two rounds drop off at no cost in gas.
+BEHIND: constant(uint256) = 144
+DUE: constant(uint256) = 168
+AHEAD: constant(uint256) = 192
+# When this round's uploads close; 0 until it opens. It alone is wider than the others.
+CLOSES_AT: constant(uint256) = 216
+FIELD_MASK: constant(uint256) = 2**24 - 1
+TIME_MASK: constant(uint256) = 2**40 - 1
 
 meta: public(immutable(Meta))
 publisher: public(immutable(address))
@@ -141,13 +146,11 @@ accounts: HashMap[address, uint256]
 # Two slots for an upload, reused in every round: the CID's digest, and the rest but the bid.
 uploads: DynArray[uint256[2], MAX_TRAINERS]
 uploadsDigest: bytes32
-model: shared.Cid
-verdict: shared.Cid
+modelDigest: bytes32
+verdictDigest: bytes32
 
 participants: HashMap[uint256, address]
 participantCount: uint256
-scoredTrainers: uint256
-unscoredRounds: uint256
 
 remaining: uint256
 paid: uint256
@@ -174,7 +177,10 @@ def __init__(owner: address, grace: uint256, chosen: shared.Settings):
     settings = chosen
     self._set(ROUND, 1)
     self._set(LAST_ROUND, chosen.rounds)
-    self.model = chosen.initialModel
+    self._set(MODEL_CODEC, convert(chosen.initialModel.codec, uint256))
+    self.modelDigest = chosen.initialModel.digest
+    # Never zero, since filling an empty slot would cost a settlement four times as much.
+    self.verdictDigest = convert(1, bytes32)
     self.remaining = msg.value
 
 
@@ -193,11 +199,14 @@ def join():
     self._vet(msg.sender)
     account: Account = self._load(msg.sender)
     assert account.since == 0, "already joined"
+    assert self._awaited() + self._get(AHEAD) < MAX_TRAINERS, "the roster is full"
     if not account.listed:
-        assert len(self.roster) < MAX_TRAINERS, "the roster is full"
+        if len(self.roster) == MAX_TRAINERS:
+            self._sweep_roster()
         self.roster.append(msg.sender)
     account.since = first
     account.listed = True
+    self._increase(self._tally_of(account))
     self._store(msg.sender, account)
     log Joined(trainer=msg.sender)
     if self._get(CLOSES_AT) == 0:
@@ -211,13 +220,11 @@ def leave():
     """
     account: Account = self._load(msg.sender)
     assert account.since != 0, "not on the roster"
-    round: uint256 = self._get(ROUND)
-    if self._phase() == UPLOADING and account.since <= round and account.lastUpload != round:
-        self._set(EXPECTED, self._get(EXPECTED) - 1)
-        self._close_if_complete()
+    self._decrease(self._tally_of(account))
     account.since = 0
     self._store(msg.sender, account)
-    self._set(SWEEP_DUE, 1)
+    if self._phase() == UPLOADING:
+        self._close_if_complete()
     log Left(trainer=msg.sender)
 
 
@@ -237,6 +244,8 @@ def uploadLocalModel(round: uint256, update: shared.Cid, bid: uint256):
     if account.lastUpload == 0:
         self.participants[self.participantCount] = msg.sender
         self.participantCount += 1
+    self._decrease(self._tally_of(account))
+    self._increase(AHEAD)
     account.lastUpload = round
     account.bid = bid
     self._store(msg.sender, account)
@@ -289,9 +298,42 @@ def _vet(trainer: address) -> shared.Reputation:
 
 
 @internal
+@view
+def _tally_of(account: Account) -> uint256:
+    """
+    @dev The field of `progress` that counts this trainer, who must be on the roster.
+    """
+    owed: uint256 = max(account.since, account.lastUpload + 1)
+    round: uint256 = self._get(ROUND)
+    if owed == round:
+        return DUE
+    return AHEAD if owed > round else BEHIND
+
+
+@internal
+@view
+def _awaited() -> uint256:
+    return self._get(BEHIND) + self._get(DUE)
+
+
+@internal
 def _close_if_complete():
-    if len(self.uploads) == self._get(EXPECTED):
+    if self._awaited() == 0:
         self._set(CLOSES_AT, block.timestamp)
+
+
+@internal
+def _sweep_roster():
+    size: uint256 = len(self.roster)
+    # Backwards, so that the entry that fills a gap has been looked at already.
+    for step: uint256 in range(size, bound=MAX_TRAINERS):
+        place: uint256 = size - 1 - step
+        trainer: address = self.roster[place]
+        if self._since(self.accounts[trainer]) == 0:
+            self.accounts[trainer] &= ~(1 << LISTED)
+            last: address = self.roster.pop()
+            if last != trainer:
+                self.roster[place] = last
 
 
 # The committee
@@ -314,10 +356,19 @@ def settleRound(
     current: uint256 = self._get(ROUND)
     assert round >= current, "already settled"
     assert round == current and self._phase() == CLOSED, "that round has not closed"
+
+    spent: uint256 = 0
     # A chain of hashes, since encoding the list at once would pay for memory at its largest size.
     awardsDigest: bytes32 = empty(bytes32)
     for award: Award in awards:
+        slot: uint256 = self.accounts[award.trainer]
+        assert (slot >> LAST_UPLOAD) & ROUND_MASK == round, "an award without an upload"
+        slot = self._updateReputation(slot, award.score, round)
+        self.accounts[award.trainer] = self._selectLocalModel(slot, award.payment)
+        spent += award.payment
         awardsDigest = keccak256(abi_encode(awardsDigest, award))
+
+    # The signatures come second so that the awards take one pass. A refusal undoes them.
     digest: bytes32 = shared._typed_digest(
         keccak256(
             abi_encode(
@@ -325,7 +376,7 @@ def settleRound(
                 epoch,
                 round,
                 self.uploadsDigest,
-                keccak256(abi_encode(self.model)),
+                keccak256(abi_encode(self._model())),
                 keccak256(abi_encode(model)),
                 keccak256(abi_encode(verdict)),
                 awardsDigest,
@@ -333,26 +384,21 @@ def settleRound(
         )
     )
     assert staticcall meta.hasQuorum(epoch, digest, signatures), "too few signatures"
-
-    spent: uint256 = 0
-    for award: Award in awards:
-        slot: uint256 = self.accounts[award.trainer]
-        assert (slot >> LAST_UPLOAD) & ROUND_MASK == round, "an award without an upload"
-        slot = self._updateReputation(slot, award.score, round)
-        self.accounts[award.trainer] = self._selectLocalModel(slot, award.payment)
-        spent += award.payment
     assert spent <= settings.budget, "over the budget"
     self.remaining -= spent
     if len(awards) == 0:
-        self.unscoredRounds += 1
+        self._increase(UNSCORED_ROUNDS)
 
     self._updateGlobalModel(model, round)
-    assert shared._is_cid(verdict) or verdict.codec == 0, "not a CID"
-    self.verdict = verdict
+    if verdict.codec != 0:
+        assert shared._is_cid(verdict), "not a CID"
+        self.verdictDigest = verdict.digest
+    self._set(VERDICT_CODEC, convert(verdict.codec, uint256))
     log RoundSettled(round=round, model=model, verdict=verdict, spent=spent)
 
-    if len(self.uploads) != self._get(EXPECTED):
-        self._set(SWEEP_DUE, 1)
+    self._set(BEHIND, self._get(DUE))
+    self._set(DUE, self._get(AHEAD))
+    self._set(AHEAD, 0)
     self._set(ROUND, round + 1)
     self._set(CLOSES_AT, 0)
     self.uploads = []
@@ -370,7 +416,7 @@ def _updateReputation(slot: uint256, increment: int256, round: uint256) -> uint2
     assert lastScored != round, "two awards for one trainer"
     assert increment >= -shared.ONE and increment <= shared.ONE, "score out of range"
     if lastScored == 0:
-        self.scoredTrainers += 1
+        self._increase(SCORED_TRAINERS)
     score: int256 = max(-shared.ONE, min(shared.ONE, self._from_bits(slot >> SCORE) + increment))
     kept: uint256 = slot & ~(SCORE_MASK << SCORE | ROUND_MASK << LAST_SCORED)
     return kept | self._to_bits(score) << SCORE | round << LAST_SCORED
@@ -388,8 +434,9 @@ def _selectLocalModel(slot: uint256, payment: uint256) -> uint256:
 def _updateGlobalModel(model: shared.Cid, round: uint256):
     assert shared._is_cid(model), "not a CID"
     # An unchanged model is not recorded: naming another's as the initial one must prove nothing.
-    if model.digest != self.model.digest:
-        self.model = model
+    if model.digest != self.modelDigest:
+        self._set(MODEL_CODEC, convert(model.codec, uint256))
+        self.modelDigest = model.digest
         extcall meta.recordModel(round, model)
 
 
@@ -398,35 +445,8 @@ def _open_round():
     """
     @dev Freezes the roster and starts the clock, if there are enough trainers.
     """
-    round: uint256 = self._get(ROUND)
-    if self._get(SWEEP_DUE) == 1:
-        self._sweep_roster(round)
-    size: uint256 = len(self.roster)
-    if size == 0 or (round == 1 and size < settings.firstRoster):
-        return
-    self._set(EXPECTED, size)
-    self._set(CLOSES_AT, block.timestamp + settings.uploadSeconds)
-
-
-@internal
-def _sweep_roster(round: uint256):
-    size: uint256 = len(self.roster)
-    # Backwards, so that the entry that fills a gap has been looked at already.
-    for step: uint256 in range(size, bound=MAX_TRAINERS):
-        place: uint256 = size - 1 - step
-        trainer: address = self.roster[place]
-        account: Account = self._load(trainer)
-        if account.since != 0:
-            if round < max(account.since, account.lastUpload + 1) + MISSED_ROUNDS:
-                continue
-            log Left(trainer=trainer)
-        account.since = 0
-        account.listed = False
-        self._store(trainer, account)
-        last: address = self.roster.pop()
-        if last != trainer:
-            self.roster[place] = last
-    self._set(SWEEP_DUE, 0)
+    if self._awaited() >= (settings.firstRoster if self._get(ROUND) == 1 else 1):
+        self._set(CLOSES_AT, block.timestamp + settings.uploadSeconds)
 
 
 # The publisher
@@ -490,7 +510,7 @@ def getSettings() -> (address, shared.Settings):
 @external
 @view
 def getGlobalModel() -> shared.Cid:
-    return self.model
+    return self._model()
 
 
 @external
@@ -514,7 +534,7 @@ def getRound() -> (Status, DynArray[address, MAX_TRAINERS], DynArray[Upload, MAX
     round: uint256 = self._get(ROUND)
     roster: DynArray[address, MAX_TRAINERS] = []
     for trainer: address in self.roster:
-        since: uint256 = (self.accounts[trainer] >> SINCE) & ROUND_MASK
+        since: uint256 = self._since(self.accounts[trainer])
         if since != 0 and since <= round:
             roster.append(trainer)
     return self._status(), roster, self._uploads()
@@ -542,8 +562,8 @@ def getFunds() -> (uint256, uint256, uint256, uint256, uint256):
 def getOutcome() -> shared.Outcome:
     return shared.Outcome(
         ended=self._phase() == ENDED,
-        scoredRounds=self._get(ROUND) - 1 - self.unscoredRounds,
-        scoredTrainers=self.scoredTrainers,
+        scoredRounds=self._get(ROUND) - 1 - self._get(UNSCORED_ROUNDS),
+        scoredTrainers=self._get(SCORED_TRAINERS),
         participants=self.participantCount,
     )
 
@@ -575,7 +595,14 @@ def _phase() -> uint256:
 
 @internal
 @view
+def _model() -> shared.Cid:
+    return shared.Cid(codec=convert(self._get(MODEL_CODEC), uint8), digest=self.modelDigest)
+
+
+@internal
+@view
 def _status() -> Status:
+    codec: uint8 = convert(self._get(VERDICT_CODEC), uint8)
     return Status(
         blockNumber=block.number,
         timestamp=block.timestamp,
@@ -586,8 +613,8 @@ def _status() -> Status:
         closesAt=self._get(CLOSES_AT),
         uploadCount=len(self.uploads),
         uploadsDigest=self.uploadsDigest,
-        model=self.model,
-        verdict=self.verdict,
+        model=self._model(),
+        verdict=shared.Cid(codec=codec, digest=self.verdictDigest if codec != 0 else empty(bytes32)),
     )
 
 
@@ -617,12 +644,34 @@ def _uploads() -> DynArray[Upload, MAX_TRAINERS]:
 @internal
 @view
 def _get(field: uint256) -> uint256:
-    return (self.progress >> field) & PROGRESS_MASK
+    return (self.progress >> field) & (TIME_MASK if field == CLOSES_AT else FIELD_MASK)
 
 
 @internal
 def _set(field: uint256, number: uint256):
-    self.progress = self.progress & ~(PROGRESS_MASK << field) | number << field
+    mask: uint256 = TIME_MASK if field == CLOSES_AT else FIELD_MASK
+    self.progress = self.progress & ~(mask << field) | number << field
+
+
+@internal
+def _increase(field: uint256):
+    self.progress += 1 << field
+
+
+@internal
+def _decrease(field: uint256):
+    self._set(field, self._get(field) - 1)
+
+
+@internal
+@view
+def _since(slot: uint256) -> uint256:
+    """
+    @dev A packed account's `since`, or 0 if it has missed two rounds in a row.
+    """
+    since: uint256 = (slot >> SINCE) & ROUND_MASK
+    owed: uint256 = max(since, ((slot >> LAST_UPLOAD) & ROUND_MASK) + 1)
+    return since if owed + 1 >= self._get(ROUND) else 0
 
 
 @internal
@@ -633,7 +682,7 @@ def _load(trainer: address) -> Account:
         claimable=slot & CLAIMABLE_MASK,
         bid=(slot >> BID) & BID_MASK,
         score=self._from_bits(slot >> SCORE),
-        since=(slot >> SINCE) & ROUND_MASK,
+        since=self._since(slot),
         lastUpload=(slot >> LAST_UPLOAD) & ROUND_MASK,
         lastScored=(slot >> LAST_SCORED) & ROUND_MASK,
         listed=slot >> LISTED != 0,
