@@ -1,5 +1,6 @@
 """The paper's 20 users on a data set. Only this side knows who attacks."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -21,8 +22,6 @@ _CONVOLUTION_STEPS = 20
 
 
 class Cast:
-    """Its users share one module, so they and `review` must run in one thread."""
-
     budget = BUDGET
 
     def __init__(self, dataset: str, model: str, seed: int) -> None:
@@ -31,13 +30,19 @@ class Cast:
         self._module = module = build_model(model, data.shape, data.classes, seed)
         self.weights = encode_module(module)
         recipe = Recipe() if model == "mlp" else Recipe(steps=_CONVOLUTION_STEPS)
-        if model == "mlp":
-            torch.set_num_threads(1)
+        # Users train side by side. That scales better than threads within a step, which spin
+        # on a busy machine, and the result does not depend on the number of cores.
+        torch.set_num_threads(1)
+        # The first optimizer imports much of torch, which several threads must not do at once.
+        torch.optim.SGD(module.parameters())
         self.entrants = [
             Entrant(
                 user.name,
                 Classifier(
-                    module, paper_data(share, user, data.classes, seed), recipe, (seed, user.number)
+                    deepcopy(module),
+                    paper_data(share, user, data.classes, seed),
+                    recipe,
+                    (seed, user.number),
                 ),
                 user.bid,
             )

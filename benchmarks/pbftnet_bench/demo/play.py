@@ -1,6 +1,7 @@
 """The demo: train with attackers, kill the primary, and read the outcome back from the chain."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,7 @@ class Script:
 async def play(script: Script, tell: Tell) -> dict[str, Any]:
     builtin_rule(script.rule)
     started, loop = time.monotonic(), asyncio.get_running_loop()
-    with ThreadPoolExecutor(1, "pbftnet-demo") as worker:
+    with ThreadPoolExecutor(os.cpu_count(), "pbftnet-demo") as worker:
         # torch loads while the chain and the nodes start.
         casting = loop.run_in_executor(worker, _assemble_cast, script)
         async with open_stage(script.output, tell) as stage:
@@ -51,7 +52,7 @@ async def play(script: Script, tell: Tell) -> dict[str, Any]:
             async with watch_task(task) as watch, asyncio.TaskGroup() as group:
                 training = group.create_task(stage.train(watch, cast.entrants, worker))
                 killing = group.create_task(_kill_primary(stage, watch, tell))
-                await _review_rounds(stage, watch, cast, worker, tell)
+                await _review_rounds(stage, watch, cast, tell)
             funds, seen = await task.funds(), await stage.meta.view()
             model = await task.model()
         plot = script.output / "demo.png"
@@ -76,17 +77,15 @@ def _assemble_cast(script: Script) -> "Cast":
     return Cast(script.dataset, script.model, script.seed)
 
 
-async def _review_rounds(
-    stage: Stage, watch: Watch, cast: "Cast", worker: ThreadPoolExecutor, tell: Tell
-) -> None:
+async def _review_rounds(stage: Stage, watch: Watch, cast: "Cast", tell: Tell) -> None:
     """Every figure comes from the contract's log and the files that it names."""
-    task, loop = watch.task, asyncio.get_running_loop()
+    task = watch.task
     while len(cast.rounds) < task.settings.rounds:
         await watch.changed.until(lambda: watch.status.round > len(cast.rounds) + 1)
         for settled in (await task.history())[len(cast.rounds) :]:
             verdict = (await VerdictFile.fetch(stage.store, str(settled.verdict))).verdict
             model = await stage.store.get(settled.model)
-            round = await loop.run_in_executor(worker, cast.review, verdict, model)
+            round = await asyncio.to_thread(cast.review, verdict, model)
             caught = len(verdict.flags.keys() & set(round.attacked))
             tell(
                 f"Round {settled.round:2} of {task.settings.rounds}: "

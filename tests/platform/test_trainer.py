@@ -1,0 +1,173 @@
+"""Trainers that stop, sleep, lose their connection, or are set up wrongly."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+import pbftnet
+import pbftnet_learner
+from pbftnet_chain import ChainKey, Phase, Task, cid_of, open_store
+from pbftnet_chain.stores import ModelStore
+from pbftnet_learner.trainer.journal import Entry, Journal
+from tests.chain.services import run_proxy, until
+from tests.platform.sites import WEIGHTS, Seeker, finish, reach
+
+
+class PowerCut(BaseException):
+    pass
+
+
+async def test_a_trainer_resumes_after_a_restart_at_every_step(site, monkeypatch):
+    [key] = await site.new_trainers(1)
+    task = await site.publish(rounds=2, first_roster=1)
+    steps = [
+        (Task, "join", "after"),
+        (Journal, "write", "before"),
+        (Task, "upload", "before"),
+        (Task, "upload", "after"),
+        (ModelStore, "put", "after"),
+        (Task, "upload", "after"),
+        (Task, "claim", "before"),
+    ]
+    for owner, name, when in steps:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, cutting(getattr(owner, name), when))
+            with pytest.raises(PowerCut):
+                await site.train(task, key, Seeker(0))
+
+    learner = Seeker(0)
+    earnings = await site.train(task, key, learner)
+    assert learner.rounds == [1, 2], "its state came back, and it trained no round twice"
+    assert [(outcome.round, outcome.payment) for outcome in earnings.outcomes] == [(2, 10)]
+    await site.check_settled_once(task, [earnings])
+
+
+def cutting(step, when):
+    """`step`, with the power failing around it. Members share the store's code, and go on."""
+    if not asyncio.iscoroutinefunction(step):
+
+        def cut_at_once(*_):
+            raise PowerCut
+
+        return cut_at_once
+
+    async def cut(*arguments):
+        if asyncio.current_task().get_coro().__name__ != "train_async":
+            return await step(*arguments)
+        if when == "after":
+            await step(*arguments)
+        raise PowerCut
+
+    return cut
+
+
+async def test_a_trainer_who_sleeps_is_flagged_reads_why_and_rejoins(site, devnet):
+    steady, sleeper = await site.new_trainers(2)
+    task = await site.publish(rounds=5, first_roster=2, publish_seconds=1, upload_seconds=1000)
+    pace, rpc = Seeker(0, allowed=0), site.meta.chain.rpc
+
+    async def has_uploads(count):
+        return (await task.status()).upload_count == count
+
+    async with run_proxy(devnet) as proxy:
+        runs = [site.train(task, steady, pace), site.train(task, sleeper, Seeker(1), rpc=proxy.url)]
+        await until(lambda: has_uploads(1))
+        proxy.down = True
+        pace.allowed = 3
+        for round in (2, 3):
+            await reach(task, round)
+            await until(lambda: has_uploads(1))
+            await rpc.request("evm_increaseTime", 1000)
+        await reach(task, 4)
+        assert (await task.account(sleeper.address)).since == 0
+        proxy.down = False
+
+        async def has_rejoined():
+            return (await task.account(sleeper.address)).since
+
+        await until(has_rejoined)
+        pace.allowed = 5
+        _, earnings = await asyncio.gather(*runs)
+    first, last = earnings.outcomes
+    assert str(first) == "round 1: score -1.00, flagged: the file was not published in time"
+    assert last.round == 5
+
+
+async def test_an_update_stays_private_until_uploads_have_closed(idle_site):
+    site = idle_site
+    eager, slow = await site.new_trainers(2)
+    task = await site.publish(first_roster=2)
+    await task.join(slow)
+    run = site.train(task, eager, Seeker(0))
+
+    async def first_upload():
+        return (await task.state()).uploads
+
+    [upload] = await until(first_upload)
+    with pytest.raises(pbftnet.StorageError, match="another process"):
+        await site.train(task, eager, Seeker(0))
+    await finish(run)
+    run = site.train(task, eager, Seeker(0))
+    await asyncio.sleep(0.3)
+    assert not (site.config.folder / "store" / upload.cid).exists()
+
+    await task.upload(slow, 1, cid_of(b"an update"), 1)
+    await reach(task, 1, Phase.CLOSED)
+    async with open_store(site.config, user="reader") as store:
+        assert await store.get(upload.cid)
+
+
+class Diverging(Seeker):
+    def fit(self, assignment):
+        return {"w": assignment.weights["w"] + np.nan}
+
+
+async def test_mistakes_are_explained_before_any_bid(idle_site):
+    site, stranger = idle_site, ChainKey.generate()
+    [key] = await site.new_trainers(1)
+    await site.meta.chain.fund(stranger.address)
+    task = await site.publish(first_roster=1)
+    picky = await site.publish(reputation_threshold=0.5)
+    for message, run in {
+        "pbftnet admit trainer": lambda: site.train(task, stranger, Seeker(0)),
+        "reputation of 0.5": lambda: site.train(picky, key, Seeker(0)),
+        "bids from 1 wei to 50 wei": lambda: site.train(task, key, Seeker(0), bid=51),
+        "the bid is wrong": lambda: site.train(task, key, Seeker(0), bid="a lot"),
+        "cannot train": lambda: site.train(task, key, threading.Event()),
+        "NaN": lambda: site.train(task, key, Diverging(0)),
+    }.items():
+        with pytest.raises(pbftnet.PbftnetError, match=message):
+            await run()
+    assert (await task.status()).upload_count == 0
+
+
+async def test_the_blocking_call_trains_in_its_own_thread_and_passes_an_interrupt_on(idle_site):
+    site, threads = idle_site, []
+    [key] = await site.new_trainers(1)
+    task = await site.publish(first_roster=1)
+
+    class Interrupted(Seeker):
+        def fit(self, assignment):
+            threads.append(threading.current_thread())
+            raise KeyboardInterrupt
+
+    def call():
+        threads.append(threading.current_thread())
+        with pytest.raises(KeyboardInterrupt):
+            pbftnet_learner.train(task.address, Interrupted(0), key=key, bid=1, config=site.config)
+
+    await asyncio.to_thread(call)
+    assert threads[0] is threads[1]
+    assert not [each for each in threading.enumerate() if each.name.startswith("pbftnet-trainer")]
+
+
+def test_the_journal_is_private_and_a_damaged_one_is_left_alone(tmp_path):
+    journal = Journal(tmp_path / "journal")
+    journal.write(entry := Entry(1, "base", "cid", WEIGHTS, b"state"))
+    assert journal.read() == entry and journal.path.stat().st_mode & 0o777 == 0o600
+    journal.path.write_bytes(damaged := journal.path.read_bytes()[:-5])
+    with pytest.raises(pbftnet.StorageError, match="damaged"):
+        journal.read()
+    assert journal.path.read_bytes() == damaged
