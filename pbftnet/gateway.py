@@ -161,7 +161,7 @@ class Gateway:
                 if (former := self._callers.get(caller, stream)) is not stream:
                     former.close()
                 self._callers[caller] = stream
-                driver.on_open(caller, message.epoch)
+                driver.on_open(caller, message)
             elif caller is None:
                 raise ProtocolError("a stream must start with an opening")
             elif isinstance(message, m.AskReport):

@@ -1,25 +1,27 @@
 """A bundle is one client's requests under one signature; a batch is the bundles of one slot."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import cached_property
+from hmac import compare_digest
 from typing import Annotated
 
 from blake3 import blake3
-from msgspec import Meta, structs
+from msgspec import Meta, field, structs
 
 from pbftnet.protocol.certificates import Certificate, Signer
-from pbftnet.protocol.encoding import Count, PublicKey, Signature, Wire, digest_of, encode
+from pbftnet.protocol.committee import MAX_MEMBERS
+from pbftnet.protocol.encoding import Count, Name, PublicKey, Signature, Wire, digest_of, encode
 from pbftnet.protocol.limits import (
     MAX_BATCH_BUNDLES,
     MAX_BATCH_BYTES,
     MAX_BUNDLE_BYTES,
     MAX_BUNDLE_REQUESTS,
-    MAX_NAME_LENGTH,
 )
 
 SessionId = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Tag = Annotated[bytes, Meta(min_length=16, max_length=16)]
 RequestCount = Annotated[int, Meta(ge=1, le=MAX_BUNDLE_REQUESTS)]
-Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Caller = tuple[bytes, bytes]
 """A client's public key, and one of its sessions."""
 
@@ -45,6 +47,8 @@ class Bundle(Wire, tag=20, dict=True):
     endorsement: Certificate | None
     body: bytes
     signature: Signature = bytes(64)
+    tags: Annotated[dict[Count, Tag], Meta(max_length=MAX_MEMBERS)] = field(default_factory=dict)
+    """For each member, a MAC that spares it the signature. No digest or size covers these."""
 
     def __post_init__(self) -> None:
         if self.acknowledged > self.first:
@@ -65,14 +69,22 @@ class Bundle(Wire, tag=20, dict=True):
 
     @cached_property
     def digest(self) -> bytes:
-        hasher = blake3(encode(structs.astuple(self)[:-2]))
+        hasher = blake3(encode(structs.astuple(self)[:-3]))
         return hasher.update(self.body).digest()
 
-    def signed(self, committee: bytes, signer: Signer) -> "Bundle":
-        return structs.replace(self, signature=signer.sign(self._statement(committee)))
+    def signed(self, committee: bytes, signer: Signer, keys: Mapping[int, bytes] = {}) -> "Bundle":
+        """`keys` are those that the session has given each member."""
+        tags = {member: self._tag(key) for member, key in keys.items()}
+        return structs.replace(self, signature=signer.sign(self._statement(committee)), tags=tags)
+
+    def is_tagged_for(self, member: int, key: bytes) -> bool:
+        return compare_digest(self.tags.get(member, b""), self._tag(key))
 
     def is_authentic(self, committee: bytes, signer: Signer) -> bool:
         return signer.verify(self.client, self._statement(committee), self.signature)
+
+    def _tag(self, key: bytes) -> bytes:
+        return blake3(self.digest, key=key).digest(16)
 
     def _statement(self, committee: bytes) -> bytes:
         return b"pbftnet/bundle/1" + committee + self.digest

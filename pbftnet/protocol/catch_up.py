@@ -1,7 +1,7 @@
 """Fetching what this replica missed, and serving others. Only certified data is believed."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 from pbftnet.errors import ProtocolError
 from pbftnet.protocol.backlog import Backlog
@@ -13,10 +13,16 @@ from pbftnet.protocol.messages import CertifiedSnapshot, Chunk, Decisions, Fetch
 from pbftnet.protocol.outbox import Outbox
 from pbftnet.protocol.records import Archive
 
+_MOST_FAILURES = 2
 
-def serve_fetch(
-    fetch: Fetch, archive: Archive, backlog: Backlog, limits: Limits
-) -> Decisions | CertifiedSnapshot:
+
+def serve(
+    fetch: Fetch | FetchChunk, archive: Archive, backlog: Backlog, limits: Limits
+) -> Decisions | CertifiedSnapshot | Chunk:
+    if isinstance(fetch, FetchChunk):
+        offset = fetch.index * limits.chunk_bytes
+        data = archive.read_snapshot(fetch.sequence, offset, limits.chunk_bytes)
+        return Chunk(fetch.sequence, fetch.index, data)
     snapshot = archive.snapshot
     wants_snapshot = fetch.needs_snapshot or not archive.has_decision(fetch.after + 1)
     if wants_snapshot and snapshot is not None and snapshot.manifest.sequence > fetch.after:
@@ -32,16 +38,13 @@ def serve_fetch(
     return Decisions(tuple(decisions))
 
 
-def serve_chunk(fetch: FetchChunk, archive: Archive, limits: Limits) -> Chunk:
-    size = limits.chunk_bytes
-    data = archive.read_snapshot(fetch.sequence, fetch.index * size, size)
-    return Chunk(fetch.sequence, fetch.index, data)
-
-
 @dataclass
 class _Transfer:
     snapshot: CertifiedSnapshot
+    offered_by: int
     next_chunk: int = 0
+    failures: Counter[int] = field(default_factory=Counter)
+    """Each source's, since its last good chunk."""
 
 
 class CatchUp:
@@ -62,9 +65,8 @@ class CatchUp:
         self._spent_s: defaultdict[int, float] = defaultdict(float)
         self._asked: tuple[int, float] | None = None
         self._transfer: _Transfer | None = None
-        self._lacking: set[int] = set()
         self._executed = 0
-        self._waiting_since = 0.0
+        self._waiting_since = self._answered_at = 0.0
         self._on_a_run = False
 
     def poll(self, now: float, timeout_s: float, needs_snapshot: bool) -> None:
@@ -74,7 +76,7 @@ class CatchUp:
         if not ahead or executed != self._executed:
             self._executed, self._waiting_since = executed, now
         if self._asked is not None:
-            if now - self._asked[1] < timeout_s:
+            if now - self._asked[1] < timeout_s + self._limits.transfer_s(self._limits.fetch_bytes):
                 return
             self._answered(self._asked[0], now, useful=False)
             return
@@ -84,10 +86,16 @@ class CatchUp:
             return
 
         transfer = self._transfer
-        holders = [peer for peer in ahead if peer not in self._lacking]
-        if transfer and (transfer.snapshot.manifest.sequence <= executed or not holders):
+        if transfer and transfer.snapshot.manifest.sequence <= executed:
             transfer = self._transfer = None
-        source = min(holders if transfer else ahead, key=self._spent_s.__getitem__)
+        holders = [p for p in ahead if transfer and transfer.failures[p] < _MOST_FAILURES]
+        if transfer and not holders:
+            if now - self._answered_at < self._limits.timeout_s:
+                return  # A source that failed once is heard of again with its next status.
+            # Or it would be asked first again, and offer the same snapshot that nobody has.
+            self._charge(transfer.offered_by, 4 * self._limits.timeout_s)
+            transfer = self._transfer = None
+        source = min(holders or ahead, key=self._spent_s.__getitem__)
         self._asked = (source, now)
         if transfer:
             sequence = transfer.snapshot.manifest.sequence
@@ -115,13 +123,14 @@ class CatchUp:
     def on_offer(self, source: int, snapshot: CertifiedSnapshot, now: float) -> None:
         manifest = snapshot.manifest
         useful = (
-            self._transfer is None
+            self._awaits(source)
+            and self._transfer is None
             and manifest.sequence > self._backlog.executed
             and manifest.digest == snapshot.stable.state.snapshot_digest
             and self._epochs.trusts(snapshot.stable)
         )
         if useful:
-            self._transfer, self._lacking = _Transfer(snapshot), set()
+            self._transfer = _Transfer(snapshot, source)
             self._archive.begin_snapshot(manifest.sequence)
         self._answered(source, now, useful)
 
@@ -131,7 +140,8 @@ class CatchUp:
         if transfer is None or transfer.snapshot.manifest.sequence <= self._backlog.executed:
             return None
         manifest = transfer.snapshot.manifest
-        if (chunk.sequence, chunk.index) != (manifest.sequence, transfer.next_chunk):
+        is_next = (chunk.sequence, chunk.index) == (manifest.sequence, transfer.next_chunk)
+        if not (is_next and self._awaits(source)):
             return None
         useful = hash_bytes(chunk.data) == manifest.chunks[chunk.index]
         self._answered(source, now, useful)
@@ -144,16 +154,23 @@ class CatchUp:
         self._transfer = None
         return transfer.snapshot
 
+    def _awaits(self, source: int) -> bool:
+        return self._asked is not None and self._asked[0] == source
+
     def _answered(self, source: int, now: float, useful: bool) -> None:
-        if self._asked is None or self._asked[0] != source:
+        if self._asked is None or not self._awaits(source):
             return
-        elapsed, timeout = now - self._asked[1], self._limits.timeout_s
-        self._asked, self._on_a_run = None, True
-        self._spent_s[source] += elapsed if useful else max(elapsed, timeout)
-        # A source that was never asked must not gather credit to stall with later.
-        least = self._spent_s[source] - 2 * timeout
-        for peer in self._epochs.current.by_id:
-            self._spent_s[peer] = max(self._spent_s[peer], least)
+        elapsed = now - self._asked[1]
+        self._asked, self._on_a_run, self._answered_at = None, True, now
+        self._charge(source, elapsed if useful else max(elapsed, self._limits.timeout_s))
         if not useful:
             self.heights.pop(source, None)
-            self._lacking.add(source)
+        if self._transfer is not None:
+            self._transfer.failures[source] = 0 if useful else self._transfer.failures[source] + 1
+
+    def _charge(self, source: int, seconds: float) -> None:
+        self._spent_s[source] += seconds
+        # A source that was never asked must not gather credit to stall with later.
+        least = self._spent_s[source] - 2 * self._limits.timeout_s
+        for peer in self._epochs.current.by_id:
+            self._spent_s[peer] = max(self._spent_s[peer], least)

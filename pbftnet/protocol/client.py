@@ -1,6 +1,7 @@
 """A client without I/O: bundles calls, resends them, and believes only enough matching replies."""
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +10,13 @@ from msgspec import structs
 from pbftnet.errors import ProtocolError
 from pbftnet.protocol import messages as m
 from pbftnet.protocol.bundles import Bundle, Mode, endorsed_digest
+from pbftnet.protocol.calls import all_failed
 from pbftnet.protocol.certificates import Certificate, Signer, Tally
 from pbftnet.protocol.committee import Committee
-from pbftnet.protocol.encoding import Wire
+from pbftnet.protocol.encoding import Wire, digest_of
 from pbftnet.protocol.epochs import Epochs
 from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.values import join_values
+from pbftnet.protocol.values import decode_values, join_values
 
 _NUDGE_AFTER_TIMEOUTS = 0.06
 _LONGEST_RETRY_TIMEOUTS = 2
@@ -31,10 +33,26 @@ class Calls:
     keys: dict[int, str] = field(default_factory=dict)
     size: int = 0
 
+    def only(self, positions: Sequence[int]) -> "Calls":
+        keys = {new: self.keys[old] for new, old in enumerate(positions) if old in self.keys}
+        tokens, requests = (
+            [self.tokens[i] for i in positions],
+            [self.requests[i] for i in positions],
+        )
+        return Calls(self.mode, self.endorsement, tokens, requests, keys, sum(map(len, requests)))
+
     def without_first(self, count: int) -> "Calls":
-        keys = {position - count: key for position, key in self.keys.items() if position >= count}
-        requests = self.requests[count:]
-        return Calls(self.mode, None, self.tokens[count:], requests, keys, sum(map(len, requests)))
+        return self.only(range(count, len(self.tokens)))
+
+
+def _flaw(requests: list[bytes]) -> m.Failure | None:
+    try:
+        decode_values(join_values(requests), len(requests))
+    except ValueError as error:
+        return m.Failure(
+            m.Cause.REFUSED, f"the request was not sent: {str(error) or 'it is too deep'}"
+        )
+    return None
 
 
 @dataclass(slots=True)
@@ -69,6 +87,7 @@ class ClientCore:
         self._signer = signer
         self._session = session
         self._limits = limits
+        self._keys = self._derive_keys()
         self.messages: list[tuple[int | None, Wire]] = []
         """What to send, and to which member; None is all of them."""
         self.finished: list[tuple[list[Any], m.Results | None]] = []
@@ -125,11 +144,14 @@ class ClientCore:
 
     def canvass(self, token: Any, request: bytes, mode: Mode) -> None:
         """Collect a quorum's endorsements of `request`."""
+        if flaw := _flaw([request]):
+            self.finished.append(([token], all_failed(1, flaw)))
+            return
         body = join_values([request])
         digest = endorsed_digest(self._signer.public_key, mode, body)
         self._canvasses.setdefault(digest, _Canvass(m.Endorse(mode, body), [])).tokens.append(token)
 
-    def abandon(self, is_abandoned: Any) -> None:
+    def abandon(self, is_abandoned: Callable[[Any], bool]) -> None:
         """Forget the calls that nobody waits for, unless they were sent and so hold a number."""
         queued, self.queued = self.queued, deque()
         for calls in queued:
@@ -166,7 +188,8 @@ class ClientCore:
         """Send what has been asked for since the last flush, as far as the window allows."""
         limits = self._limits
         for calls in self.queries:
-            self._ask(calls, now)
+            if screened := self._screened(calls):
+                self._ask(screened, now)
         self.queries.clear()
         for canvass in self._canvasses.values():
             if now >= canvass.resend_at:
@@ -183,17 +206,17 @@ class ClientCore:
         ):
             if not self._sent:
                 self._progress_at = now
-            calls = self.queued.popleft()
-            sent = self._sign(calls, self._next_number, self._born, now)
-            self._next_number += len(calls.tokens)
-            self.messages.append((self._destination, sent.bundle))
+            if screened := self._screened(self.queued.popleft()):
+                sent = self._sign(screened, self._next_number, self._born, now)
+                self._next_number += len(screened.tokens)
+                self.messages.append((self._destination, sent.bundle))
 
     def tick(self, now: float) -> None:
         if now >= max(self._progress_at, self._opened_at) + self._limits.timeout_s:
             # A notice or the proof of an epoch may have been dropped on the way here.
             self._opened_at = now
             if self._born is None or self._canvasses or self._retries:
-                self.messages.append((None, self._opening()))
+                self.messages += [(id, self._opening(id)) for id in sorted(self.connected)]
         for id, asked in list(self._asked.items()):
             if now >= asked.give_up_at:
                 self.queued.append(self._asked.pop(id).calls)
@@ -216,8 +239,27 @@ class ClientCore:
     def _destination(self) -> int | None:
         return self.primary if self.primary in self.connected else None
 
-    def _opening(self) -> m.Open:
-        return m.Open(self.committee.id, self.committee.epoch, self._session)
+    def _screened(self, calls: Calls) -> Calls | None:
+        """Fail each request for which replicas would refuse the whole bundle."""
+        if _flaw(calls.requests) is None:
+            return calls
+        sound = []
+        for position, request in enumerate(calls.requests):
+            if flaw := _flaw([request]):
+                self.finished.append(([calls.tokens[position]], all_failed(1, flaw)))
+            else:
+                sound.append(position)
+        return calls.only(sound) if sound else None
+
+    def _opening(self, member: int) -> m.Open:
+        return m.Open(self.committee.id, self.committee.epoch, self._session, self._keys[member])
+
+    def _derive_keys(self) -> dict[int, bytes]:
+        secret = self._signer.sign(b"pbftnet/tag-keys/1" + self._session)
+        return {id: digest_of(secret, id) for id in self.committee.by_id}
+
+    def _signed(self, bundle: Bundle) -> Bundle:
+        return bundle.signed(self.committee.id, self._signer, self._keys)
 
     def _ask(self, calls: Calls, now: float) -> None:
         if len(self.connected) < self.committee.quorum:
@@ -243,7 +285,7 @@ class ClientCore:
             calls.endorsement,
             join_values(calls.requests),
         )
-        sent = self._sent[first] = _Sent(calls, bundle.signed(self.committee.id, self._signer), now)
+        sent = self._sent[first] = _Sent(calls, self._signed(bundle), now)
         self._sent_bytes += calls.size
         return sent
 
@@ -252,15 +294,15 @@ class ClientCore:
         for _, sent in sorted(self._sent.items()):
             if sent.bundle.acknowledged < acknowledged:
                 bundle = structs.replace(sent.bundle, acknowledged=acknowledged)
-                sent.bundle = bundle.signed(self.committee.id, self._signer)
+                sent.bundle = self._signed(bundle)
             self.messages.append((to, sent.bundle))
 
     # Receiving
 
     def on_link(self, member: int, connected: bool) -> None:
-        if connected:
+        if connected and member in self.committee.by_id:
             self.connected.add(member)
-            self.messages.append((member, self._opening()))
+            self.messages.append((member, self._opening(member)))
             self._resend(member)
             for canvass in self._canvasses.values():
                 canvass.resend_at = 0.0
@@ -363,6 +405,7 @@ class ClientCore:
     def _on_epoch(self) -> None:
         members = self.committee.by_id
         self.connected &= members.keys()
+        self._keys = self._derive_keys()
         self._notices = {id: notice for id, notice in self._notices.items() if id in members}
         for sent in self._sent.values():
             sent.replies = {id: reply for id, reply in sent.replies.items() if id in members}

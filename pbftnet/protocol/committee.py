@@ -4,7 +4,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from pbftnet.protocol.encoding import Count, Digest, PublicKey, Wire
+from pbftnet.protocol.encoding import Count, Digest, Name, PublicKey, Wire
 
 MAX_MEMBERS = 64
 
@@ -21,9 +21,9 @@ def quorum_size(size: int) -> int:
 class Member(Wire):
     id: Count
     public_key: PublicKey
-    address: str
+    address: Name
     """The multiaddr that others dial, without a /p2p part."""
-    account: str = ""
+    account: Name = ""
     """Its address on the public chain, if the committee has one."""
 
     @property

@@ -9,7 +9,7 @@ from pbftnet.protocol import messages as m
 from pbftnet.protocol.application import Application
 from pbftnet.protocol.backlog import Backlog
 from pbftnet.protocol.bundles import Bundle, Caller
-from pbftnet.protocol.catch_up import CatchUp, serve_chunk, serve_fetch
+from pbftnet.protocol.catch_up import CatchUp, serve
 from pbftnet.protocol.certificates import Signer, Vote
 from pbftnet.protocol.checkpoints import Audit
 from pbftnet.protocol.encoding import Wire
@@ -72,7 +72,8 @@ class Driver:
         self._wall_offset_s = self._ticked_at = self._proposed_at = 0.0
         self._noticed_at = self._swept_at = 0.0
         self._noticed_view = (0, 0)
-        self._needs_review = False
+        self._fetches: dict[int, m.Fetch | m.FetchChunk] = {}
+        self._needs_review = self._has_ready_reads = False
         self._recover(origin, records, is_new=not origins)
 
     # Input
@@ -83,8 +84,9 @@ class Driver:
         # Time in which this process did not run says nothing about the primary.
         elapsed = min(now - self._ticked_at, 2 * limits.tick_s)
         self._ticked_at, self._wall_offset_s = now, wall_s - now
-        is_behind = self.backlog.executed < self.replica.ordering.decided or not self._is_current
-        self.replica.tick(elapsed, is_behind or self._machine.is_busy)
+        # A primary can keep every backup a few batches behind, so that much excuses nothing.
+        is_behind = self.backlog.executed + limits.window < self.replica.ordering.decided
+        self.replica.tick(elapsed, is_behind or not self._is_current or self._machine.is_busy)
         self._needs_review = True
         if now >= self._noticed_at + limits.timeout_s:
             self._noticed_at = now
@@ -128,13 +130,15 @@ class Driver:
         else:
             self._on_catch_up(sender, message, now)
 
-    def on_open(self, caller: Caller, epoch: int) -> None:
-        for proof in self.epochs.proofs_since(epoch):
+    def on_open(self, caller: Caller, opening: m.Open) -> None:
+        self.pool.tag_keys[caller] = opening.tag_key
+        for proof in self.epochs.proofs_since(opening.epoch):
             self.outbox.send(caller, proof)
         self._notify(caller)
 
     def on_close(self, caller: Caller) -> None:
         self._callers.pop(caller, None)
+        self.pool.tag_keys.pop(caller, None)
 
     def from_client(self, caller: Caller, message: Bundle | m.Query | m.Endorse) -> bool:
         """Returns False if the message was of no use, so that a flood can be slowed."""
@@ -173,7 +177,7 @@ class Driver:
     @property
     def is_busy(self) -> bool:
         """Whether `advance` has more to do without further input."""
-        return self.outbox.can_release or self._machine.is_busy
+        return self.outbox.can_release or self._machine.is_busy or self._has_ready_reads
 
     def advance(self, now: float) -> None:
         """Do a bounded amount of what the input and the disk have made possible."""
@@ -188,8 +192,12 @@ class Driver:
             self._review(now)
         if self.pool.has_due:
             self._propose(now)
+        self._has_ready_reads = False
         if self.reads.waiting and self._is_current and self.replica.votes:
-            self.reads.answer(self.replica.ordering.commit_mark)
+            self._has_ready_reads = self.reads.answer(self.replica.ordering.commit_mark)
+        while self._fetches:
+            peer, fetch = self._fetches.popitem()
+            outbox.send(peer, serve(fetch, self.archive, self.backlog, self.limits))
         if budget > 0 and self._catch_up.heights:
             self._catch_up.poll(now, self.replica.suspicion.timeout_s, self._needs_snapshot)
 
@@ -327,10 +335,9 @@ class Driver:
     # Catch-up and restart
 
     def _on_catch_up(self, sender: int, message: Wire, now: float) -> None:
-        if isinstance(message, m.Fetch):
-            self.outbox.send(sender, serve_fetch(message, self.archive, self.backlog, self.limits))
-        elif isinstance(message, m.FetchChunk):
-            self.outbox.send(sender, serve_chunk(message, self.archive, self.limits))
+        if isinstance(message, m.Fetch | m.FetchChunk):
+            # Only a peer's latest is served, since a few bytes ask for megabytes.
+            self._fetches[sender] = message
         elif isinstance(message, m.Decisions):
             self._catch_up.on_decisions(sender, message, now)
         elif isinstance(message, m.CertifiedSnapshot):
@@ -359,7 +366,7 @@ class Driver:
             self._machine.restore(snapshot.manifest)
         self._start_epoch()
         self.replica.recover(records)
-        while self._machine.step():
+        while self._machine.replay():
             self.outbox.messages.clear()
         self.outbox.milestones.clear()
         self.outbox.exceptions.clear()

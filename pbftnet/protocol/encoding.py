@@ -5,11 +5,14 @@ from typing import Annotated, dataclass_transform
 import msgspec
 from blake3 import blake3
 
+from pbftnet.protocol.limits import MAX_NAME_LENGTH
+
 # Far enough below 2^63 that no sum of two counts overflows MessagePack's integers.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 Digest = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 PublicKey = Digest
 Signature = Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
 
 encode = msgspec.msgpack.Encoder().encode
 

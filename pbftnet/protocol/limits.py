@@ -6,6 +6,7 @@ KIB = 1024
 MIB = 1024 * KIB
 
 MAX_VALUE_BYTES = 16 * MIB + 5  # the five are MessagePack's header on 16 MiB of bytes
+MAX_DEPTH = 100
 MAX_BUNDLE_REQUESTS = 4096
 MAX_BUNDLE_BYTES = 18 * MIB
 MAX_BATCH_BUNDLES = 1024

@@ -76,6 +76,12 @@ class Machine:
                 self._checkpoint()
         return work
 
+    def replay(self) -> bool:
+        """Take a step through the log of an earlier run. False once that has ended."""
+        if not self.is_busy and (decided := self._archive.decision(self._backlog.executed + 1)):
+            self._backlog.decide(decided.certificate)
+        return self.step() > 0
+
     def certify(self, stable: Stable) -> None:
         """A stable checkpoint vouches for the latest snapshot before it."""
         sequence = stable.state.snapshot_sequence
@@ -92,10 +98,8 @@ class Machine:
         self._pool.forget_proposals()
 
     def _next_certificate(self) -> Certificate | None:
-        if self._archive.has_decision(self._backlog.executed + 1):
-            replayed = self._archive.decision(self._backlog.executed + 1)
-            return replayed.certificate if replayed else None
-        return self._backlog.next_certificate(self._executor.epoch)
+        backlog = self._backlog
+        return backlog.next_certificate(self._executor.epoch) if backlog.certificates else None
 
     def _checkpoint(self) -> None:
         ledger, latest = self._executor.ledger, self._latest

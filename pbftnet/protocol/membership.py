@@ -7,10 +7,9 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from pbftnet.errors import Refused
-from pbftnet.protocol.bundles import Name
 from pbftnet.protocol.committee import MAX_MEMBERS, Committee, Member
-from pbftnet.protocol.encoding import Count, PublicKey, Wire, digest_of
-from pbftnet.protocol.limits import MAX_ATTACHMENT_BYTES, MAX_NAME_LENGTH
+from pbftnet.protocol.encoding import Count, Name, PublicKey, Wire, digest_of
+from pbftnet.protocol.limits import MAX_ATTACHMENT_BYTES
 
 _CLIENT_NAME = re.compile(r"(?!node-\d+$)\w[\w.@-]{0,59}", re.IGNORECASE)
 CLIENT_NAME_RULE = (
@@ -153,8 +152,6 @@ class Membership(Struct, array_like=True):
             ids = {member.id for member in (*committee.members, *self.former)}
             if add.id in ids:
                 raise Refused(f"id {add.id} has been used; the next free one is {max(ids) + 1}")
-            if max(len(add.address), len(add.account)) > MAX_NAME_LENGTH:
-                raise Refused(f"an address has at most {MAX_NAME_LENGTH} characters")
             for member in committee.members:
                 shares_account = add.account and add.account.lower() == member.account.lower()
                 if member.id != change.remove and (add.address == member.address or shares_account):

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Meta
 
 from pbftnet.errors import ProtocolError
-from pbftnet.protocol.bundles import Batch, Bundle, Mode, Name, RequestCount, SessionId
+from pbftnet.protocol.bundles import Batch, Bundle, Mode, RequestCount, SessionId
 from pbftnet.protocol.certificates import Certificate, Kind, Vote
 from pbftnet.protocol.committee import MAX_MEMBERS, Member
-from pbftnet.protocol.encoding import Count, Digest, PublicKey, Wire, digest_of
+from pbftnet.protocol.encoding import Count, Digest, Name, PublicKey, Wire, digest_of
 from pbftnet.protocol.limits import MAX_BUNDLE_BYTES, MAX_BUNDLE_REQUESTS
 
 REPLICA_PROTOCOL = "/pbftnet/replica/1.0.0"
@@ -55,7 +55,7 @@ class CheckpointState(Wire):
     history: Digest
     """A running digest of every batch and reply."""
     snapshot_sequence: Count
-    snapshot_digest: bytes
+    snapshot_digest: Annotated[bytes, Meta(max_length=32)]
     successor: Annotated[tuple[Member, ...], Meta(max_length=MAX_MEMBERS)]
     """The next epoch's members, where this checkpoint ends an epoch."""
 
@@ -168,6 +168,8 @@ class Open(Wire, tag=21):
     committee: Digest
     epoch: Count
     session: SessionId
+    tag_key: Digest
+    """Known to this session and this member alone."""
 
 
 class Notice(Wire, tag=22):

@@ -55,6 +55,7 @@ class Ordering:
         """The last slot that the new-view settled. Fresh proposals come after it."""
         self._decided = start
         self.last_accepted = start
+        self.backdated_in_a_row = 0
         self.commit_mark = start
         """No write can have completed with this replica's help beyond this slot."""
 
@@ -99,10 +100,12 @@ class Ordering:
             raise ProtocolError("a pre-prepare names another batch than it carries")
         slot = self._slot(sequence)
         if slot is not None and self._is_acceptable(prepare, slot, batch, wall_s):
-            if not self._pool.is_authentic(batch):
+            if not self._pool.is_authentic(batch, self._id):
                 raise ProtocolError("a pre-prepare carries a forged bundle")
             self._backlog.store(sequence, batch)
             self._pool.on_proposed(sequence, batch)
+            is_backdated = batch.timestamp_ms < (wall_s - self._limits.clock_skew_s) * 1000
+            self.backdated_in_a_row = self.backdated_in_a_row + 1 if is_backdated else 0
             if self._votes:
                 self._outbox.promise(self._accept(sequence, batch.digest))
             else:
@@ -143,7 +146,7 @@ class Ordering:
             self._dossier.compare(self._notary, held, shown)
 
     def leave_view(self, view: int) -> None:
-        self.view, self.active = view, False
+        self.view, self.active, self.backdated_in_a_row = view, False, 0
         self.primary = self._notary.committee.primary(view).id
         self._pool.forget_proposals()
 
@@ -215,7 +218,7 @@ class Ordering:
             self.active
             and prepare.view == self.view
             and prepare.signer == self.primary
-            and prepare.sequence > self._carried
+            and prepare.sequence > max(self._carried, self._backlog.executed)
             and slot.accepted_view < self.view
             and batch.timestamp_ms <= (wall_s + self._limits.clock_skew_s) * 1000
         )

@@ -50,6 +50,7 @@ class Pool:
         self._in_flight: dict[int, list[Caller]] = {}
         self._arrivals = 0
         self._swept = 0
+        self.tag_keys: dict[Caller, bytes] = {}
         self.forgers: list[Caller] = []
         self.due_bytes = 0
 
@@ -62,15 +63,20 @@ class Pool:
 
     def add(self, bundle: Bundle) -> bool:
         """False if it was dropped for its client's quota, or is here already."""
-        share = self._shares.get(bundle.client)
-        if bundle.first not in self._queues.get(bundle.caller, ()) and share is not None:
-            limits = self._limits
-            if (
+        share, limits = self._shares.get(bundle.client), self._limits
+        queue = self._queues.get(bundle.caller, {})
+        held = queue.get(bundle.first)
+        takes_room = held is None or bundle.size > held.bundle.size
+        if (
+            share is not None
+            and takes_room
+            and (
                 share.bundles >= limits.pool_bundles
                 or share.bytes >= limits.pool_bytes
-                or len(self._queues.get(bundle.caller, ())) >= 2 * limits.session_bundles
-            ):
-                return False
+                or len(queue) >= 2 * limits.session_bundles
+            )
+        ):
+            return False
         return self._insert(bundle, verified=False)
 
     def add_forwarded(self, backup: int, bundle: Bundle) -> None:
@@ -84,10 +90,11 @@ class Pool:
             self._insert(bundle, verified=True)
             self._forwarded[backup] = self._queues[bundle.caller][bundle.first].bundle
 
-    def is_authentic(self, batch: Batch) -> bool:
+    def is_authentic(self, batch: Batch, member: int) -> bool:
+        """A bad tag falls back on the signature, which an honest primary has checked."""
         for bundle in batch.bundles:
-            held = self._queues.get(bundle.caller, {}).get(bundle.first)
-            came_from_its_client = held is not None and held.bundle == bundle
+            key = self.tag_keys.get(bundle.caller)
+            came_from_its_client = key is not None and bundle.is_tagged_for(member, key)
             if not (came_from_its_client or bundle.is_authentic(self._committee, self._signer)):
                 return False
         return True
@@ -183,8 +190,7 @@ class Pool:
         self._arrivals += 1
         waiting = _Waiting(bundle, self._arrivals, verified)
         if held is not None:
-            # A client signs a bundle afresh to acknowledge more; any other second body is ignored.
-            if held.bundle.acknowledged >= bundle.acknowledged and self._verify(held):
+            if self._merit(held.bundle) >= self._merit(bundle) and self._verify(held):
                 self._refresh(bundle.caller)
                 return False
             if not (verified or bundle.is_authentic(self._committee, self._signer)):
@@ -199,6 +205,10 @@ class Pool:
         share.bytes += bundle.size
         self._refresh(bundle.caller)
         return True
+
+    def _merit(self, bundle: Bundle) -> tuple[bool, int]:
+        """Of two bodies under one number, keep one that can run; then the later acknowledgement."""
+        return self._is_taken_up(bundle), bundle.acknowledged
 
     def _verify(self, waiting: _Waiting) -> bool:
         if not waiting.verified:

@@ -9,6 +9,9 @@ from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.messages import Answer, Query
 from pbftnet.protocol.outbox import Outbox
 
+_BYTES_A_CALL = 256
+"""A call of `query` is counted as the work of this many bytes."""
+
 
 class _Waiting(NamedTuple):
     caller: Caller
@@ -42,13 +45,20 @@ class Reads:
             self._bytes[client] += len(query.body)
             self.waiting.append(_Waiting(caller, query, commit_mark))
 
-    def answer(self, commit_mark: int) -> None:
-        """`commit_mark` is the present one, which a new view or epoch may have lowered."""
+    def answer(self, commit_mark: int) -> bool:
+        """`commit_mark` is the present one, which a new view or epoch may have lowered.
+
+        Returns whether a client has had its share of this turn, and more queries are ready.
+        """
+        work: Counter[bytes] = Counter()
+        has_more = False
         executor, room = self._executor, self._limits.session_reply_bytes
         waiting, self.waiting = self.waiting, []
         for each in waiting:
             caller, query, mark = each
-            if executor.ledger.sequence < min(mark, commit_mark):
+            is_ready = executor.ledger.sequence >= min(mark, commit_mark)
+            if not is_ready or work[caller[0]] >= self._limits.batch_bytes:
+                has_more = has_more or is_ready
                 self.waiting.append(each)
                 continue
             self._queries[caller[0]] -= 1
@@ -56,3 +66,5 @@ class Reads:
             if executor.name_of(caller[0]) is not None:
                 results = executor.query(caller[0], query.body, query.count, room)
                 self._outbox.send(caller, Answer(query.id, executor.epoch, results))
+                work[caller[0]] += len(query.body) + len(results.body) + _BYTES_A_CALL * query.count
+        return has_more

@@ -9,6 +9,7 @@ from pbftnet.protocol.peers import Peers
 from pbftnet.protocol.pool import Pool
 
 _MAX_DOUBLINGS = 5
+_PIPELINE_TIMEOUTS = 4
 _IDLENESS_FORGIVEN_PER_SECOND = 0.1
 
 
@@ -32,6 +33,7 @@ class Suspicion:
         self._forward_at = 0.0
         self._late_at = 0.0
         self._overtaken = 0
+        self._furthest, self._furthest_at = 0, 0.0
         self.complaint: str | None = None
 
     @property
@@ -49,6 +51,7 @@ class Suspicion:
 
     def restart(self) -> None:
         self._stuck_s = self._idle_s = 0.0
+        self._furthest = 0
         self._watched = self.complaint = None
 
     def await_new_view(self, elapsed: float) -> None:
@@ -72,6 +75,8 @@ class Suspicion:
             self._idle_s = max(0.0, self._idle_s - elapsed * _IDLENESS_FORGIVEN_PER_SECOND)
         if late:
             self._overtaken += progress
+        if self._decided >= self._furthest:
+            self._furthest, self._furthest_at = self._ordering.last_accepted, self._clock
 
         timeout = self.timeout_s
         self._idle_s = min(self._idle_s, 2 * timeout)
@@ -79,6 +84,10 @@ class Suspicion:
         most_overtakes = 2 * (len(self._peers.by_id) + self._limits.pipeline_depth)
         if self._stuck_s > timeout:
             self.complaint = f"nothing was committed for {timeout:.1f} s while work waited"
+        elif self._clock > self._furthest_at + _PIPELINE_TIMEOUTS * timeout:
+            self.complaint = "the primary left a proposal behind slots that it filled slowly"
+        elif self._ordering.backdated_in_a_row > self._limits.pipeline_depth:
+            self.complaint = "the primary's timestamps were far behind"
         elif self._idle_s > timeout:
             self.complaint = "the primary idled while forwarded work waited"
         elif late and self._overtaken > most_overtakes and self._clock > self._late_at + timeout:

@@ -5,7 +5,11 @@ from typing import Any
 
 import msgpack
 
+from pbftnet.protocol.limits import MAX_DEPTH
+
 _BIG_INTEGER = 1
+_HASH_MODULUS = 2**61 - 1
+_MOST_EQUAL_HASHES = 64
 _array_header = msgpack.Packer(buf_size=8).pack_array_header
 
 
@@ -35,10 +39,34 @@ def decode_value(data: bytes) -> Any:
 
 
 def decode_values(data: bytes, count: int) -> list[Any]:
-    values = decode_value(data)
+    """Requests. Their shape is bounded, so that none is slow to decode or overflows a stack."""
+    big_integers: dict[int, set[int]] = {}
+
+    def decode_other(code: int, data: bytes) -> int:
+        number = _decode_other(code, data)
+        alike = big_integers.setdefault(number % _HASH_MODULUS, set())
+        alike.add(number)
+        if len(alike) > _MOST_EQUAL_HASHES:
+            raise ValueError("too many of its big integers have one hash")
+        return number
+
+    try:
+        values = msgpack.unpackb(data, strict_map_key=False, ext_hook=decode_other, timestamp=1)
+    except TypeError:
+        raise ValueError("a dict's key is not a scalar") from None
     if type(values) is not list or len(values) != count:
         raise ValueError(f"not a list of {count} values")
-    return values
+    level: list[Any] = [values]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            item
+            for each in level
+            for item in (each.values() if isinstance(each, dict) else each)
+            if type(item) is list or type(item) is dict
+        ]
+        if not level:
+            return values
+    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 def _encode_other(value: object) -> msgpack.ExtType:

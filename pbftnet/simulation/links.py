@@ -48,9 +48,9 @@ class Links:
             self._peers[node] = peers
         for client in cluster.clients.values():
             members = {
-                id: node
+                id: member
                 for id in client.core.committee.by_id
-                if (node := self._seen_by(client.label, id)) and node.is_up
+                if (member := self._seen_by(client.label, id)) and member.is_up
             }
             changes = _changes(self._members.get(client, {}), members)
             self._members[client] = members

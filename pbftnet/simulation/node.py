@@ -116,7 +116,7 @@ class SimulatedNode:
     def from_client(self, caller: Caller, message: Any, is_honest: bool) -> None:
         try:
             if isinstance(message, m.Open):
-                self.driver.on_open(caller, message.epoch)
+                self.driver.on_open(caller, message)
             else:
                 self.driver.from_client(caller, message)
         except ProtocolError as error:

@@ -118,7 +118,7 @@ class _Schedule:
     def run(self) -> None:
         cluster, random = self._cluster, self._random
         self._set_the_scene()
-        faults = [
+        faults: list[Callable[[], None]] = [
             *(self._split, self._drop_a_kind, self._drop_a_kind, self._pause, self._skew_a_clock),
             *(self._crash, self._crash_after_sending, self._crash_after_sending, self._crash_all),
             *(self._unseat_primary, self._unseat_primary, self._strand_a_commit, self._wipe),
@@ -233,9 +233,11 @@ class _Schedule:
         primary = latest.driver.replica.ordering.primary
         return primary if primary in cluster.nodes else latest.id
 
+    def _everyone(self) -> list[Address]:
+        return [*self._cluster.nodes, *self._cluster.clients]
+
     def _some(self) -> set[Address]:
-        everyone: list[Address] = [*self._cluster.nodes, *self._cluster.clients]
-        return {address for address in everyone if self._random.random() < 0.5}
+        return {address for address in self._everyone() if self._random.random() < 0.5}
 
     def _for_a_while(self, what: str, *rules: Rule) -> None:
         seconds = self._random.choice([0.1, 0.5, 1.5])
@@ -244,7 +246,7 @@ class _Schedule:
 
     def _split(self) -> None:
         network, one = self._cluster.network, self._some()
-        other = {*self._cluster.nodes, *self._cluster.clients} - one
+        other = set(self._everyone()) - one
         is_one_way = self._random.random() < 0.4
         rules = [network.drop(senders=one, to=other)] if is_one_way else network.split(one, other)
         self._for_a_while(f"{sorted(map(str, one))} are cut off, one way: {is_one_way}", *rules)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import reduce
 
 import pytest
 import uvloop
@@ -30,7 +31,7 @@ def test_ten_thousand_calls_run_once_each_in_order_on_any_loop(run):
 
 async def test_values_come_back_as_they_went(cluster):
     values = [None, True, -1.5, "é\0", b"\xff", 10**40, -(2**64), 2**64 - 1, [], {}]
-    values += [{1: [2], None: {b"k": 10**30}, 2.5: "x", 10**20: 0, (1, (2, 3)): 4}]
+    values += [{1: [2], None: {b"k": 10**30}, 2.5: "x", 10**20: 0}]
     assert await cluster.client.submit(["echo", values]) == values
     assert await cluster.client.query(["echo", (1, (2,))]) == [1, [2]]
 
@@ -40,6 +41,22 @@ async def test_a_request_that_is_not_a_value_fails_alone(cluster):
     one, error, three = await asyncio.gather(*calls, return_exceptions=True)
     assert (one, three, type(error)) == (1, 3, TypeError)
     assert "set is not a value" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (reduce(lambda inner, _: [inner], range(100), 0), "nested more than 100 deep"),
+        ({(1, 2): 3}, "key is not a scalar"),
+        ({number * (2**61 - 1): 0 for number in range(100)}, "big integers have one hash"),
+    ],
+)
+@pytest.mark.parametrize("call", ["submit", "query"])
+async def test_a_request_of_a_harmful_shape_is_refused_alone(cluster, call, value, reason):
+    calls = [getattr(cluster.client, call)(["echo", each]) for each in (1, value, 3)]
+    one, error, three = await asyncio.gather(*calls, return_exceptions=True)
+    assert (one, three, type(error)) == (1, 3, pbftnet.Refused)
+    assert reason in str(error)
 
 
 async def test_an_exception_reaches_its_caller_alone_and_the_replicas_live_on(cluster):

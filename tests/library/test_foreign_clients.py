@@ -1,6 +1,7 @@
 """Clients that are not pbftnet's own: a stock libp2p host, and ones that send rubbish."""
 
 import asyncio
+import os
 
 import msgpack
 import pytest
@@ -39,8 +40,8 @@ async def test_a_stock_host_that_follows_the_format_document_gets_a_request_exec
             assert "/pbftnet/client/1.0.0" in (await host.identify()).protocols
             await host.ping()
             stream = await host.open("/pbftnet/client/1.0.0")
-            await stream.send(msgpack.packb([21, committee.id, 0, SESSION]))
-            await stream.send(msgpack.packb([20, *header, body, signature]))
+            await stream.send(msgpack.packb([21, committee.id, 0, SESSION, os.urandom(32)]))
+            await stream.send(msgpack.packb([20, *header, body, signature, {}]))
             while (message := msgpack.unpackb(await stream.receive()))[0] != 23:
                 pass
             replies.append(message)
@@ -57,7 +58,7 @@ class RawClient:
         member = self.committee.by_id[id]
         self.stream = await self.host.dial(member.address, member.public_key, protocol)
         self.stream.start(self.received.append, self.closed.set)
-        self.stream.send(encode(m.Open(self.committee.id, 0, SESSION)))
+        self.stream.send(encode(m.Open(self.committee.id, 0, SESSION, os.urandom(32))))
 
     def bundle(self, body, first=0, count=1):
         bundle = Bundle(

@@ -94,6 +94,23 @@ def test_certificates_hold_only_verified_votes():
     assert dict(slot(cluster, 1, 1).prepared.signatures).keys() == {1, 2, 3}
 
 
+@pytest.mark.parametrize(("spoils_tags", "checks"), [(False, [0]), (True, [0, 1, 2, 3])])
+def test_a_backup_checks_a_bundle_s_signature_only_where_its_tag_is_wrong(spoils_tags, checks):
+    cluster = Simulation()
+    commit(cluster, "a")
+    checked = []
+    for id, node in cluster.nodes.items():
+        pool = node.driver.pool
+        verify = node.signer.verify
+        pool._signer = node.signer._replace(
+            verify=lambda *signed, id=id, verify=verify: checked.append(id) or verify(*signed)
+        )
+        if spoils_tags:
+            pool.tag_keys[cluster.client().caller] = bytes(32)
+    commit(cluster, "b")
+    assert (checked, views(cluster, range(4))) == (checks, [0] * 4)
+
+
 def test_equivocation_leaves_signed_evidence_that_survives_a_restart():
     cluster = Simulation()
     cluster.corrupt(0, Equivocate(Random(0)))
