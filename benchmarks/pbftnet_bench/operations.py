@@ -24,6 +24,7 @@ from pbftnet_bench.settings import DEFAULT_FOLDER
 from pbftnet_bench.workloads import TALLY, by_tag, payload_pool
 
 _POLL_S = 0.05
+_WARM_UP_S = 2.0
 _PATIENCE_S = 120.0
 _REQUEST_BYTES = 128
 _INFLIGHT = 1000
@@ -65,7 +66,8 @@ class Drill:
                 if node.returncode is not None and not node.was_stopped:
                     raise node.failure()
             if asyncio.get_running_loop().time() > deadline:
-                raise PbftnetError(f"the committee is stuck: {found}")
+                places = {id: f"{r.role} at {r.executed}" for id, r in found.reports.items()}
+                raise PbftnetError(f"the committee has not settled: {places | found.causes}")
             await asyncio.sleep(_POLL_S)
         return found
 
@@ -185,6 +187,7 @@ async def measure(
     with temporary_folder(parent) as folder:
         async with open_drill(pbftnet.found_committee(Path(folder), app=TALLY)) as drill:
             async with drill.under_load(rate):
+                await asyncio.sleep(_WARM_UP_S)
                 await scenario(drill)
             calls = await drill.audit()
     for name, seconds in drill.stalls_s.items():
@@ -205,4 +208,6 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    command.command()(main)
+    command()

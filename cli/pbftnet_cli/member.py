@@ -145,7 +145,8 @@ def _approve(change: Change, path: Path, timeout: float, as_json: bool) -> None:
         attach = partial(sign_handover, config)
     approval, current = asyncio.run(pbftnet.approve_change(config, change, attach, timeout))
     if approval.done:
-        lines = ["The change is in force.", current and _update(current), *_next_steps(change)]
+        updated = None if current is None else _update(current)
+        lines = ["The change is in force.", updated, *_next_steps(change)]
         if change.add is not None and is_on_chain(config):
             lines.append(asyncio.run(_fund(config, change.add)))
     else:
