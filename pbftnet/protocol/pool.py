@@ -26,6 +26,7 @@ class _Share:
 
     bundles: int = 0
     bytes: int = 0
+    due_bytes: int = 0
     due: dict[Caller, _Waiting] = field(default_factory=dict)
 
 
@@ -52,7 +53,8 @@ class Pool:
         self._swept = 0
         self.tag_keys: dict[Caller, bytes] = {}
         self.forgers: list[Caller] = []
-        self.due_bytes = 0
+        self._last_served = b""
+        self._contended_until = -1
 
     def __len__(self) -> int:
         return sum(share.bundles for share in self._shares.values())
@@ -60,6 +62,12 @@ class Pool:
     @property
     def has_due(self) -> bool:
         return bool(self._turns)
+
+    @property
+    def due_bytes(self) -> int:
+        return sum(
+            [share.due_bytes for share in self._turns.values() if not self._is_greedy(share)]
+        )
 
     def add(self, bundle: Bundle) -> bool:
         """False if it was dropped for its client's quota, or is here already."""
@@ -146,6 +154,9 @@ class Pool:
                 del self._expected[caller]
         sessions = self._executor.sessions
         for bundle in taken:
+            if bundle.client != self._last_served:
+                self._last_served = bundle.client
+                self._contended_until = sequence + self._limits.checkpoint_interval
             if queue := self._queues.get(bundle.caller):
                 callers.append(bundle.caller)
                 for first, waiting in list(queue.items()):
@@ -180,10 +191,18 @@ class Pool:
                 if share and (waiting := share.due.get(bundle.caller)) and waiting.bundle is bundle:
                     self._forwarded[backup] = self._forwarded.pop(backup)
                     yield waiting
-        while self._turns:
-            client = next(iter(self._turns))
-            share = self._turns[client] = self._turns.pop(client)
-            yield next(iter(share.due.values()))
+        clients = list(self._turns)
+        while clients:
+            for client in clients:
+                if share := self._turns.pop(client, None):
+                    self._turns[client] = share
+                    yield next(iter(share.due.values()))
+            clients = [key for key, share in self._turns.items() if not self._is_greedy(share)]
+
+    def _is_greedy(self, share: _Share) -> bool:
+        """Beside other keys, one with a long queue gets a bundle a batch, or it would slow them."""
+        is_contended = self._executor.ledger.sequence <= self._contended_until
+        return is_contended and share.bytes > 2 * self._limits.batch_bytes
 
     def _insert(self, bundle: Bundle, verified: bool) -> bool:
         held = self._queues.get(bundle.caller, {}).get(bundle.first)
@@ -254,9 +273,9 @@ class Pool:
         if head is former:
             return
         if former is not None:
-            self.due_bytes -= share.due.pop(caller).bundle.size
+            share.due_bytes -= share.due.pop(caller).bundle.size
         if head is not None:
-            self.due_bytes += head.bundle.size
+            share.due_bytes += head.bundle.size
             share.due[caller] = head
             self._turns.setdefault(caller[0], share)
         elif not share.due:

@@ -205,6 +205,23 @@ def test_calls_of_one_turn_travel_as_one_bundle_with_no_delay():
     assert all(call.done for call in calls)
 
 
+def test_a_greedy_key_gets_one_bundle_a_batch_only_while_another_is_active():
+    cluster = Simulation(bundle_requests=1, batch_bytes=800, checkpoint_interval=16, window=64)
+    proposals = record(cluster, m.PrePrepare)
+
+    def most_in_a_batch():
+        proposals.clear()
+        for request in range(30):
+            cluster.client("bob").submit(request)
+        cluster.run_until_quiet()
+        return max(len(each.batch.bundles) for _, _, each in proposals[:30])
+
+    commit(cluster, "a")
+    assert most_in_a_batch() == 1
+    commit(cluster, *range(16), client="bob")
+    assert most_in_a_batch() == 5
+
+
 def test_the_bundle_of_an_evicted_session_is_refused_and_never_run_again():
     cluster = Simulation(sessions_per_client=1)
     no_replies = cluster.network.drop(m.Reply, to={"alice"})
