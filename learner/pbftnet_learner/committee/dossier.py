@@ -52,14 +52,14 @@ class Dossier:
         inputs = digest_of(state.chain_id, state.uploads_digest, state.model, state.verdict)
         self.subject = Subject(state.task, state.round, inputs)
         self._uploads = {upload.trainer: upload for upload in state.uploads}
-        # By this member's clock, from now: trainers see the close no sooner than it does.
-        self._deadline = time.monotonic() + settings.publish_seconds
         self._start: _Start | None = None
         self._held: dict[str, Path] = {}
 
     async def collect(self) -> dict[str, str]:
         """Fetch, check and pin the updates. Gives the reason for each that it does not hold."""
-        return await self._fetch_all(self._uploads, self._deadline)
+        # The whole window runs by this member's clock, and anew after any failure of its own.
+        # So neither slow confirmation nor a member's outage is held against a trainer.
+        return await self._fetch_all(self._uploads, self._settings.publish_seconds)
 
     async def judge(self, case: Case) -> str:
         """Reach the verdict and put it in the store. Gives the verdict file's CID."""
@@ -94,7 +94,7 @@ class Dossier:
             return self._start
         if self._settings.rule not in RULES:
             raise Void(f"the committee has no rule named {quoted(self._settings.rule)}")
-        patience = max(self._deadline - time.monotonic(), _FIRST_TRY_S)
+        patience = self._settings.publish_seconds
         try:
             model, memory = await fetch_start(self._seat, self._state, patience)
             self._start = _Start(await self._seat.compute(partial(read_base, model)), memory)
@@ -106,13 +106,13 @@ class Dossier:
 
     async def _require(self, trainers: list[str]) -> _Start:
         """An honest member has pinned each of these, so they will come."""
-        deadline = time.monotonic() + _LONGEST_TRY_S
-        if missing := await self._fetch_all(trainers, deadline):
+        if missing := await self._fetch_all(trainers, _LONGEST_TRY_S):
             raise FileUnavailable(f"the update of {min(missing)} has not reached this member.")
         return await self._begin()
 
-    async def _fetch_all(self, trainers: Iterable[str], deadline: float) -> dict[str, str]:
+    async def _fetch_all(self, trainers: Iterable[str], patience: float) -> dict[str, str]:
         base = (await self._begin()).base
+        deadline = time.monotonic() + patience
         at_once = min(max(2, _DOWNLOAD_BYTES // max_update_bytes(base)), _MOST_DOWNLOADS)
         slots = asyncio.Semaphore(at_once)
         async with asyncio.TaskGroup() as group:

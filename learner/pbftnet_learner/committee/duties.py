@@ -21,7 +21,7 @@ from pbftnet_learner.committee.settling import Settling
 from pbftnet_learner.committee.shelf import Shelf
 from pbftnet_learner.watching import Watch, persevere, running, watch_task
 
-# Two, so that one large task does not hold up the rest, and memory stays that of two rounds.
+# More than one, so that a large task does not hold up the rest; few, since each maps a whole round.
 _WORKERS = 2
 _TASK_LIST_POLLS = 5
 _PREFETCH_S = 60.0

@@ -51,7 +51,7 @@ _OVERTAKEN = {
     "uploads for that round are not open",
 }
 # A reorg can drop a transaction without changing the phase.
-_RECHECK_POLLS = 50
+_RECHECK_POLLS = 300
 _VERDICT_PATIENCE_S = 10.0
 
 
