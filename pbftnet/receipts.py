@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from pbftnet.client import ConfigSource, as_config, signer_of
 from pbftnet.errors import InvalidReceipt
@@ -53,7 +54,9 @@ def write_receipt(event: Executed, epochs: Epochs, latest: Stable | None) -> byt
     epoch = event.certificate.epoch
     known = [*epochs.proofs_since(0), *([latest] if latest else [])]
     by_epoch = {each.certificate.epoch: each for each in known if each.certificate.epoch <= epoch}
-    return _HEADER + encode(_Proof(event.certificate, event.batch, tuple(by_epoch.values())))
+    # Tags mean something only to the members, and nothing certifies them.
+    batch = replace(event.batch, bundles=tuple(replace(b, tags={}) for b in event.batch.bundles))
+    return _HEADER + encode(_Proof(event.certificate, batch, tuple(by_epoch.values())))
 
 
 def verify_receipt(data: bytes, config: ConfigSource) -> Receipt:

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import socket
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -10,18 +9,11 @@ import pytest
 
 import pbftnet
 from tests.daemons.commands import cli, succeed, until
+from tests.p2p.test_host import has_ipv6
 
 
 def free_port():
     return pbftnet.free_addresses(1)[0].rpartition("/")[2]
-
-
-def has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
 
 
 async def keygen(folder, id, host="/ip4/127.0.0.1", port=None):
