@@ -73,7 +73,7 @@ class Driver:
         self._noticed_at = self._swept_at = 0.0
         self._noticed_view = (0, 0)
         self._fetches: dict[int, m.Fetch | m.FetchChunk] = {}
-        self._needs_review = self._has_ready_reads = False
+        self._needs_review = self._needs_poll = self._has_ready_reads = False
         self._recover(origin, records, is_new=not origins)
 
     # Input
@@ -87,7 +87,7 @@ class Driver:
         # A primary can keep every backup a few batches behind, so that much excuses nothing.
         is_behind = self.backlog.executed + limits.window < self.replica.ordering.decided
         self.replica.tick(elapsed, is_behind or not self._is_current or self._machine.is_busy)
-        self._needs_review = True
+        self._needs_review = self._needs_poll = True
         if now >= self._noticed_at + limits.timeout_s:
             self._noticed_at = now
             for caller, told in self._callers.items():
@@ -198,7 +198,8 @@ class Driver:
         while self._fetches:
             peer, fetch = self._fetches.popitem()
             outbox.send(peer, serve(fetch, self.archive, self.backlog, self.limits))
-        if budget > 0 and self._catch_up.heights:
+        if self._needs_poll and budget > 0:
+            self._needs_poll = False
             self._catch_up.poll(now, self.replica.suspicion.timeout_s, self._needs_snapshot)
 
     @property
@@ -277,7 +278,7 @@ class Driver:
             return
         previous = peer.status
         self.peers.on_status(peer, status, now)
-        self._catch_up.heights[sender] = status.executed
+        self._catch_up.heights[sender], self._needs_poll = status.executed, True
         self._needs_review = self._needs_review or status.suspects or not status.active
         if may_resend:
             size = self.replica.resend(sender, status, previous) if status.epoch == epoch else 0
@@ -335,6 +336,7 @@ class Driver:
     # Catch-up and restart
 
     def _on_catch_up(self, sender: int, message: Wire, now: float) -> None:
+        self._needs_poll = True
         if isinstance(message, m.Fetch | m.FetchChunk):
             # Only a peer's latest is served, since a few bytes ask for megabytes.
             self._fetches[sender] = message
