@@ -3,10 +3,10 @@
 import sys
 from importlib import import_module
 
-# Importing web3 lifts the recursion limit to 100,000, after which a deeply nested message from a
-# peer would overflow the C stack instead of raising RecursionError.
+# Importing eth-account lifts the recursion limit to 100,000, after which a deeply nested reply from
+# a server would overflow the C stack instead of raising RecursionError.
 _recursion_limit = sys.getrecursionlimit()
-import_module("web3")
+import_module("eth_account")
 sys.setrecursionlimit(_recursion_limit)
 
 # ruff: noqa: E402

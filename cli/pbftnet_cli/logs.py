@@ -38,7 +38,7 @@ def start_logging(level: Level = Level.INFO, as_json: bool = False) -> None:
     handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler])
     # Their debug lines hold the RPC address, which often holds a secret.
-    for library in ("web3", "urllib3", "aiohttp"):
+    for library in ("urllib3", "aiohttp"):
         logging.getLogger(library).setLevel(logging.WARNING)
 
 

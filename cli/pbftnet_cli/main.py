@@ -44,7 +44,7 @@ COMMANDS = {
 
 OPTIONAL_MODULES = {
     *("aiohttp", "aioipfs", "eth", "eth_abi", "eth_account", "eth_keys", "eth_tester"),
-    *("eth_typing", "eth_utils", "hexbytes", "rlp", "web3"),
+    *("eth_typing", "eth_utils", "hexbytes", "rlp"),
     *("numpy", "pysyncobj", "safetensors", "sklearn", "torch", "torchvision"),
 }
 

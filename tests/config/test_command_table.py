@@ -42,7 +42,7 @@ def test_ctrl_c_exits_with_130(run_failing):
 
 
 def test_a_missing_extra_prints_its_install_line(run_failing):
-    code, _, stderr = run_failing(ModuleNotFoundError(name="web3"))
+    code, _, stderr = run_failing(ModuleNotFoundError(name="eth_account"))
     assert code == 2
     assert stderr.endswith('pip install ".[learner]"\n')
 
