@@ -4,6 +4,8 @@ import asyncio
 import signal
 from pathlib import Path
 
+import pytest
+
 import pbftnet
 from pbftnet_chain import Phase, Task
 from tests.chain.services import run_anvil, run_proxy, run_swarm, until
@@ -25,6 +27,7 @@ async def start_training(site, task, allowed, count=2, **chain):
     return [site.train(task, key, learner, **chain) for key, learner in pairs], allow
 
 
+@pytest.mark.timeout(900)
 async def test_killing_the_primary_at_each_step_and_then_everyone(tmp_path, devnet):
     async with (
         open_site(tmp_path, devnet, app="tests.platform.fragile:Fragile") as site,
