@@ -69,7 +69,7 @@ async def measure_round(trainers: int, parameters: int) -> dict[str, object]:
 
 
 def _noise(random: np.random.Generator, size: int) -> np.typing.NDArray[np.float32]:
-    return random.standard_normal(size, np.float32) / 100
+    return random.standard_normal(size, np.float32) * np.float32(0.01)
 
 
 def _peak_mb(pid: int) -> int:

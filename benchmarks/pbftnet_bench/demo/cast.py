@@ -17,9 +17,6 @@ from pbftnet_learner.training import Recipe, accuracy
 from pbftnet_learner.verdict import Verdict
 from pbftnet_learner.weights import read_base
 
-# A convolutional network learns less from a step, and its BatchNorm statistics must settle.
-_CONVOLUTION_STEPS = 20
-
 
 class Cast:
     budget = BUDGET
@@ -29,7 +26,7 @@ class Cast:
         self._test = data.test
         self._module = module = build_model(model, data.shape, data.classes, seed)
         self.weights = encode_module(module)
-        recipe = Recipe() if model == "mlp" else Recipe(steps=_CONVOLUTION_STEPS)
+        recipe = Recipe()
         # Users train side by side. That scales better than threads within a step, which spin
         # on a busy machine, and the result does not depend on the number of cores.
         torch.set_num_threads(1)
