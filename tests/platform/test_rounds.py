@@ -117,6 +117,19 @@ async def test_rounds_that_cannot_be_judged_are_settled_at_nobodys_cost(site):
         assert reason in str(file.outcome(key.address))
 
 
+async def test_a_trainer_stays_out_of_a_task_that_can_only_cost_it(idle_site, monkeypatch):
+    [key] = await idle_site.new_trainers(1)
+    tasks = {
+        "unknown rule": await idle_site.publish(rule="os"),
+        "leaves 5 s to publish": await idle_site.publish(publish_seconds=5),
+    }
+    monkeypatch.setattr("pbftnet_chain.client.DEVNET_CHAIN_ID", 0)
+    for reason, task in tasks.items():
+        with pytest.raises(pbftnet.ConfigError, match=reason):
+            await idle_site.train(task, key, Seeker(0), confirmations=0)
+        assert (await task.account(key.address)).since == 0
+
+
 class Liar(Referee):
     """Says that every file is missing, proposes its own verdict, and signs junk."""
 

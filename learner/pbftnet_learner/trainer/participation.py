@@ -24,6 +24,7 @@ from pbftnet_chain import (
     RoundStatus,
     RpcError,
     StoreError,
+    Task,
     Unconfirmed,
     cid_of,
     format_amount,
@@ -31,7 +32,8 @@ from pbftnet_chain import (
     open_store,
     parse_amount,
 )
-from pbftnet_learner.tensor_file import BadFile
+from pbftnet_learner.rules import RULES
+from pbftnet_learner.tensor_file import BadFile, quoted
 from pbftnet_learner.trainer.journal import Entry, Journal, open_journal
 from pbftnet_learner.trainer.learners import Assignment, Learner, as_learner
 from pbftnet_learner.update_file import encode_update
@@ -53,6 +55,7 @@ _OVERTAKEN = {
 # A reorg can drop a transaction without changing the phase.
 _RECHECK_POLLS = 300
 _VERDICT_PATIENCE_S = 10.0
+_SHORTEST_WINDOW_S = 60
 
 
 class Earnings(NamedTuple):
@@ -77,8 +80,7 @@ class Trainer:
         executor: Executor | None = None,
         on_outcome: Callable[[Outcome], object] | None = None,
     ) -> None:
-        if not 1 <= bid <= (cap := watch.task.settings.bid_cap):
-            raise pbftnet.ConfigError(f"this task takes bids from 1 wei to {format_amount(cap)}.")
+        _check_terms(watch.task, bid)
         self._watch = watch
         self._task = watch.task
         self._store = store
@@ -241,6 +243,23 @@ async def train_async(
                     executor=executor,
                     on_outcome=on_outcome,
                 ).run()
+
+
+def _check_terms(task: Task, bid: int) -> None:
+    """Stay out of a task whose terms take an honest trainer's work or its reputation."""
+    settings = task.settings
+    if not 1 <= bid <= settings.bid_cap:
+        cap = format_amount(settings.bid_cap)
+        raise pbftnet.ConfigError(f"this task takes bids from 1 wei to {cap}.")
+    if settings.rule not in RULES:
+        raise pbftnet.ConfigError(
+            f"this task names the unknown rule {quoted(settings.rule)}, so it would pay nobody."
+        )
+    if settings.publish_seconds < _SHORTEST_WINDOW_S and not task.contract.chain.is_devnet:
+        raise pbftnet.ConfigError(
+            f"this task leaves {settings.publish_seconds} s to publish an update, and a late one "
+            f"costs reputation. Ask its publisher for at least {_SHORTEST_WINDOW_S} s."
+        )
 
 
 def _price(bid: int | str) -> int:
