@@ -106,4 +106,5 @@ class Evidence:
     def _running_mean(self, before: list[float], now: Floats) -> Floats:
         """It starts with a trainer's second update, the first that can have turned."""
         uptake = ratio(1, np.minimum(self.rounds, _MEAN_OVER_ROUNDS))
-        return (1 - uptake) * np.array(before) + uptake * now
+        mean: Floats = (1 - uptake) * np.array(before) + uptake * now
+        return mean

@@ -239,7 +239,7 @@ class Hearing:
             self._flag_one(index, reason if figures is None else reason.format(figures[index]))
 
     def _flag_one(self, index: np.intp, reason: str) -> None:
-        self.flags.setdefault(self._trainers[index], reason)
+        self.flags.setdefault(self._trainers[int(index)], reason)
         self.clear[index] = False
 
 
