@@ -15,7 +15,7 @@ Transmit = Callable[[list[tuple[Destination, Wire]]], None]
 
 # A quick sync costs less on the loop than handing it to a thread does. A slow one must not block.
 _INLINE_SYNC_BYTES = 64 * KIB
-_INLINE_SYNC_S = 0.001
+_INLINE_SYNC_S = 0.004
 _UNSYNCED_BYTES = 4 * MIB
 
 

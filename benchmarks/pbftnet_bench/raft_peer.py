@@ -1,14 +1,15 @@
 """PySyncObj as a yardstick, on its best terms: no disk, and load from inside its leader."""
 
 import asyncio
+import socket
 import sys
 import time
 from itertools import cycle
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import msgspec
-from pysyncobj import FAIL_REASON, SyncObj, SyncObjConf, replicated
 
 import pbftnet
 from pbftnet.addresses import parse_address
@@ -18,6 +19,10 @@ from pbftnet_bench.recorder import STEP_S, Recorder
 from pbftnet_bench.results import Result
 from pbftnet_bench.settings import Settings, most_waiting
 from pbftnet_bench.workloads import Tally, payloads
+
+# Importing it replaces socket.inet_ntop with a function that works only on Windows.
+with patch.object(socket, "inet_ntop", socket.inet_ntop):
+    from pysyncobj import FAIL_REASON, SyncObj, SyncObjConf, replicated
 
 _TICK_S = 0.001
 _USUAL_INFLIGHT = 2000

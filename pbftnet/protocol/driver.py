@@ -233,7 +233,8 @@ class Driver:
             is_ripe = (
                 ordering.in_flight == 0
                 or self.pool.due_bytes >= limits.batch_bytes // 16
-                or now - self._proposed_at >= max(self.peers.round_trip_s / 4, limits.tick_s / 2)
+                or now - self._proposed_at
+                >= max(self.peers.round_trip_s / 4, limits.timeout_s / 25)
             )
             if not is_ripe:
                 return

@@ -72,6 +72,7 @@ class Executor:
         history = blake3(ledger.history + batch.digest)
         ran: list[tuple[str, int | tuple[int, ...]]] = []
         taken = []
+        replies = len(batch.bundles) < self._limits.crowded_bundles or self._must_reply(certificate)
         for bundle in batch.bundles:
             name, standing = self.name_of(bundle.client), self.sessions.standing(bundle)
             positions: int | tuple[int, ...] = 0
@@ -86,7 +87,8 @@ class Executor:
                     results, positions = self._run(bundle, name, room)
                     reply = self.sessions.finish(bundle, Reply(bundle.first, results, full=False))
                     history.update(encode(results.failures)).update(results.body)
-                    self._outbox.send(bundle.caller, reply)
+                    if replies:
+                        self._outbox.send(bundle.caller, reply)
                     if bundle.mode is Mode.APPROVE:
                         self._close_removed_accounts()
             ran.append((name or "", positions))
@@ -101,6 +103,14 @@ class Executor:
         context = self._contexts(client, self.name_of(client) or "")(self.ledger.index)
         call, query = self._invoker.call, self.app.query
         return collect(lambda _, request: call(query, request, context), requests, room)
+
+    def _must_reply(self, certificate: Certificate) -> bool:
+        """Any 2f+1 include enough honest members. These are the furthest from the busy primary."""
+        committee = self.ledger.membership.committee
+        before_primary = range(certificate.view - 2 * committee.f - 1, certificate.view)
+        return any(
+            committee.primary(v).public_key == self._signer.public_key for v in before_primary
+        )
 
     def _run(self, bundle: Bundle, name: str, room: int) -> tuple[Results, int | tuple[int, ...]]:
         if bundle.mode is Mode.QUERY:

@@ -38,6 +38,7 @@ class Limits:
     clock_skew_s: float = 10.0
     pipeline_depth: int = 8
     batch_bytes: int = MIB
+    crowded_bundles: int = 16
     bundle_bytes: int = 512 * KIB
     bundle_requests: int = 1024
     session_bundles: int = 32

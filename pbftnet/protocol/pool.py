@@ -191,16 +191,19 @@ class Pool:
                 if share and (waiting := share.due.get(bundle.caller)) and waiting.bundle is bundle:
                     self._forwarded[backup] = self._forwarded.pop(backup)
                     yield waiting
-        clients = list(self._turns)
+        clients = (None if self._forwarded_lead else self._modest_clients()) or list(self._turns)
         while clients:
             for client in clients:
                 if share := self._turns.pop(client, None):
                     self._turns[client] = share
                     yield next(iter(share.due.values()))
-            clients = [key for key, share in self._turns.items() if not self._is_greedy(share)]
+            clients = self._modest_clients()
+
+    def _modest_clients(self) -> list[bytes]:
+        return [key for key, share in self._turns.items() if not self._is_greedy(share)]
 
     def _is_greedy(self, share: _Share) -> bool:
-        """Beside other keys, one with a long queue gets a bundle a batch, or it would slow them."""
+        """Beside other keys, one with a long queue gets a bundle in every other batch."""
         is_contended = self._executor.ledger.sequence <= self._contended_until
         return is_contended and share.bytes > 2 * self._limits.batch_bytes
 

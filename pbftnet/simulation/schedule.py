@@ -76,6 +76,7 @@ def run_seed(
         batch_bytes=random.choice([300, 4000]),
         bundle_requests=random.choice([1, 4]),
         fetch_slots=random.choice([2, 256]),
+        crowded_bundles=1 if seed % 4 == 0 else 16,
         tick_s=0.1,
     )
     violation = None

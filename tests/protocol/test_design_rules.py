@@ -205,6 +205,17 @@ def test_calls_of_one_turn_travel_as_one_bundle_with_no_delay():
     assert all(call.done for call in calls)
 
 
+@pytest.mark.parametrize(("nodes", "repliers"), [(1, {0}), (4, {1, 2, 3}), (8, {3, 4, 5, 6, 7})])
+def test_a_crowded_batch_is_answered_by_two_f_plus_one_and_the_rest_on_request(nodes, repliers):
+    cluster = Simulation(nodes, crowded_bundles=1)
+    replies = record(cluster, m.Reply)
+    commit(cluster, "a")
+    cluster.run_for(0.01)
+    assert {sender for sender, _, _ in replies} == repliers
+    cluster.network.drop(m.Reply, senders=repliers - {0, nodes - 1})
+    commit(cluster, "b")
+
+
 def test_a_greedy_key_gets_one_bundle_a_batch_only_while_another_is_active():
     cluster = Simulation(bundle_requests=1, batch_bytes=800, checkpoint_interval=16, window=64)
     proposals = record(cluster, m.PrePrepare)
