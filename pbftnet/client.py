@@ -35,7 +35,7 @@ from pbftnet.protocol.messages import (
 from pbftnet.protocol.values import new_encoder
 
 DEFAULT_TIMEOUT_S = 30.0
-_TICK_S = 0.035
+_TICK_S = 0.025
 
 ConfigSource = Config | str | os.PathLike[str]
 

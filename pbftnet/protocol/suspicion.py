@@ -10,6 +10,7 @@ from pbftnet.protocol.pool import Pool
 
 _MAX_DOUBLINGS = 5
 _PIPELINE_TIMEOUTS = 4
+_IDLE_SPELLS = 8
 _IDLENESS_FORGIVEN_PER_SECOND = 0.1
 
 
@@ -29,6 +30,7 @@ class Suspicion:
         self._decided = ordering.decided
         self._stuck_s = 0.0
         self._idle_s = 0.0
+        self._is_idling = False
         self._watched: Bundle | None = None
         self._forward_at = 0.0
         self._late_at = 0.0
@@ -51,7 +53,7 @@ class Suspicion:
 
     def restart(self) -> None:
         self._stuck_s = self._idle_s = 0.0
-        self._furthest = 0
+        self._furthest, self._is_idling = 0, False
         self._watched = self.complaint = None
 
     def await_new_view(self, elapsed: float) -> None:
@@ -69,8 +71,12 @@ class Suspicion:
         late = self._watch()
         in_flight = self._ordering.in_flight > 0
         self._stuck_s = self._stuck_s + elapsed if (late or in_flight) and not progress else 0.0
-        if late and not in_flight:
+        was_idling, self._is_idling = self._is_idling, late and not in_flight
+        if self._is_idling:
             self._idle_s += elapsed
+        elif was_idling:
+            # Most of a short delay passes before a backup can know of it, so each spell counts.
+            self._idle_s += self.timeout_s / _IDLE_SPELLS
         else:
             self._idle_s = max(0.0, self._idle_s - elapsed * _IDLENESS_FORGIVEN_PER_SECOND)
         if late:

@@ -90,7 +90,7 @@ def test_17_a_client_that_fills_its_quota_at_the_primary_cannot_get_it_blamed():
     assert (cluster[0].executed, views(cluster, range(4))) == (["a"], [0] * 4)
 
 
-@pytest.mark.parametrize("delay_s", [0.2, 0.9])
+@pytest.mark.parametrize("delay_s", [0.15, 0.2, 0.9])
 def test_18_a_slow_primary_is_replaced(delay_s):
     cluster = Simulation(tick_s=0.02)
     cluster.corrupt(0, Slow(Random(0), delay_s))
