@@ -14,8 +14,8 @@ from pbftnet_learner.update_file import Update
 
 # A prime, so that folding a matrix into a sketch never lines up with its rows.
 SKETCH_SIZE = 2039
-# A block fits the CPU's cache, and its sums of int16 products stay far below 2^53.
-_BLOCK_COLUMNS = 2 * SKETCH_SIZE
+# A block is wide enough to hide the loop's cost, and its sums of int16 products stay far below 2^53.
+_BLOCK_COLUMNS = 8 * SKETCH_SIZE
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,12 +83,12 @@ def blocks(tensors: Sequence[NDArray[np.int16]]) -> Iterator[Floats]:
     """
     rows = [tensor.reshape(-1) for tensor in tensors]
     size = len(rows[0])
-    block = np.empty((len(rows), SKETCH_SIZE if size <= SKETCH_SIZE else _BLOCK_COLUMNS))
-    width = block.shape[1]
+    width = min((size // SKETCH_SIZE + 1) * SKETCH_SIZE, _BLOCK_COLUMNS)
+    block = np.empty((len(rows), width))
     targets = list(block)
     for start in range(0, size, width):
         if size - start < width:
-            block.fill(0)
+            block[:, size - start :] = 0
             targets = list(block[:, : size - start])
         columns = slice(start, start + width)
         for target, row in zip(targets, rows, strict=True):
