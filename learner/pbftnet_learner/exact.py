@@ -18,10 +18,11 @@ _INT16_MAX = 32767
 def quantize(values: NDArray[Any]) -> tuple[NDArray[np.int16], float]:
     """Integers and a float32 scale whose product is `values`, to within half a step."""
     values = np.asarray(values, np.float32)
-    scale = np.abs(values).max(initial=np.float32(0)) / np.float32(_INT16_MAX)
+    scale = max(values.max(initial=0), -values.min(initial=0)) / np.float32(_INT16_MAX)
     if scale < np.finfo(np.float32).tiny:
         return np.zeros(values.shape, np.int16), 0.0
-    return np.asarray(np.rint(values / scale), np.int16), float(scale)
+    integers = np.rint(values / scale, out=np.empty(values.shape, np.int16), casting="unsafe")
+    return integers, float(scale)
 
 
 def total(values: Floats) -> Any:

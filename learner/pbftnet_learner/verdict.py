@@ -113,11 +113,12 @@ def next_model(
         # One wild statistic can silence a whole layer, so buffers take the median.
         is_buffer = name in base.buffers
         change = median(name, bought) if is_buffer else rule.combine(name, bought, weights)
-        values = np.asarray(tensors[name] + change.reshape(tensors[name].shape), np.float32)
+        values = np.empty(tensors[name].shape, np.float32)
+        np.add(tensors[name], change.reshape(values.shape), out=values)
         if name.endswith(VARIANCE_SUFFIX):
             values = np.where(values > 0, values, np.float32(0))
         # Adding zero turns −0 into +0: kernels differ in which of them a sum of zeros gives.
-        tensors[name] = np.asarray(values + np.float32(0))
+        tensors[name] = np.add(values, np.float32(0), out=values)
     return encode_model(tensors, base.buffers)
 
 
