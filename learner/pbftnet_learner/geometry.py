@@ -14,7 +14,7 @@ from pbftnet_learner.update_file import Update
 
 # A prime, so that folding a matrix into a sketch never lines up with its rows.
 SKETCH_SIZE = 2039
-# A block is wide enough to hide the loop's cost, and its sums of int16 products stay far below 2^53.
+# Wide enough to hide the loop's cost, while its sums of int16 products stay far below 2^53.
 _BLOCK_COLUMNS = 8 * SKETCH_SIZE
 
 
