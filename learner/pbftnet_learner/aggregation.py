@@ -22,9 +22,9 @@ def weighted_sum(name: str, updates: Sequence[Update], weights: Floats) -> Float
         whole_factors = np.rint(factors / unit)
         start = 0
         for block in blocks(tensors):
-            part = result[start : start + block.shape[1]]
-            np.multiply((whole_factors @ block)[: len(part)], unit, out=part)
-            start += len(part)
+            end = start + block.shape[1]
+            np.multiply(whole_factors @ block, unit, out=result[start:end])
+            start = end
     return result
 
 
@@ -36,4 +36,4 @@ def median(name: str, updates: Sequence[Update]) -> Floats:
         # The median of two is their mean, which either could ruin. So "no change" gets a vote.
         tensors, scales = [*tensors, tensors[0]], np.vstack([scales, [0.0]])
     parts = [np.median(block * scales, axis=0) for block in blocks(tensors)]
-    return np.concatenate([*parts, np.zeros(0)])[: tensors[0].size]
+    return np.concatenate([*parts, np.zeros(0)])

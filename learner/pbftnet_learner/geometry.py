@@ -16,6 +16,8 @@ from pbftnet_learner.update_file import Update
 SKETCH_SIZE = 2039
 # Wide enough to hide the loop's cost, while its sums of int16 products stay far below 2^53.
 _BLOCK_COLUMNS = 8 * SKETCH_SIZE
+# With AVX-512, OpenBLAS multiplies matrices this small without repacking them, in half the time.
+_BAND_ROWS, _MOST_BANDED_ROWS = 8, 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,21 +78,22 @@ def measure(base: Model, updates: Sequence[Update]) -> Geometry:
     )
 
 
-def blocks(tensors: Sequence[NDArray[np.int16]]) -> Iterator[Floats]:
-    """Equal-sized tensors as the rows of a matrix, a few columns at a time, padded with zeros.
+def blocks(tensors: Sequence[NDArray[np.int16]], multiple: int = 1) -> Iterator[Floats]:
+    """Equal-sized tensors as the rows of a matrix, a few columns at a time.
 
-    Each block overwrites the one before.
+    Zeros pad the last block to a `multiple` of columns. Each block overwrites the one before.
     """
     rows = [tensor.reshape(-1) for tensor in tensors]
     size = len(rows[0])
-    width = min((size // SKETCH_SIZE + 1) * SKETCH_SIZE, _BLOCK_COLUMNS)
-    block = np.empty((len(rows), width))
+    padded = size + -size % multiple
+    block = np.empty((len(rows), min(padded, _BLOCK_COLUMNS)))
     targets = list(block)
-    for start in range(0, size, width):
-        if size - start < width:
+    for start in range(0, size, _BLOCK_COLUMNS):
+        if size - start < block.shape[1]:
+            block = block[:, : padded - start]
             block[:, size - start :] = 0
             targets = list(block[:, : size - start])
-        columns = slice(start, start + width)
+        columns = slice(start, start + _BLOCK_COLUMNS)
         for target, row in zip(targets, rows, strict=True):
             target[...] = row[columns]
         yield block
@@ -108,14 +111,27 @@ def _measure(base: Model, updates: Sequence[Update], names: Sequence[str]) -> tu
         signs = _signs(name, model_values.size)
         exact_products = np.zeros((count, count), np.int64)
         folded = np.zeros_like(sketches)
-        for index, block in enumerate(blocks(tensors)):
-            exact_products += (block @ block.T).astype(np.int64)
+        for index, block in enumerate(blocks(tensors, SKETCH_SIZE)):
             folds = block.reshape(count, -1, SKETCH_SIZE)
+            exact_products += _upper_products(folds.swapaxes(0, 1))
             folded += signs[index, : folds.shape[1]] @ folds
         products += exact_products * (scales[:, None] * scales[None, :])
-        sketches += np.roll(folded, offset, axis=1) * scales[:, None]
+        folded *= scales[:, None]
+        sketches += np.roll(folded, offset, axis=1)
         offset += model_values.size
-    return products, sketches
+    return np.triu(products) + np.triu(products, 1).T, sketches
+
+
+def _upper_products(matrices: Floats) -> NDArray[np.int64]:
+    """Σ M·Mᵀ over matrices of whole numbers. Only the upper triangle is complete."""
+    count = matrices.shape[1]
+    band = _BAND_ROWS if count <= _MOST_BANDED_ROWS else count
+    products = np.zeros((len(matrices), count, count))
+    for top in range(0, count, band):
+        # One column early, or NumPy would see a square in the last band and repack it.
+        rows, columns = slice(top, top + band), slice(max(top - 1, 0), count)
+        products[:, rows, columns] = matrices[:, rows] @ matrices[:, columns].swapaxes(1, 2)
+    return np.asarray(products.sum(axis=0), np.int64)
 
 
 def _signs(name: str, size: int) -> Floats:

@@ -44,6 +44,15 @@ def test_products_are_exact_where_one_float64_sum_would_round():
     assert products[0].tolist() == [float(size * 32767**2), float(size * 32767 * -32765)]
 
 
+@pytest.mark.parametrize("count", [1, 7, 8, 20, 47, 48])
+@pytest.mark.parametrize("size", [5, 2039, 20_000])
+def test_products_equal_integer_arithmetic_for_any_number_of_updates(count, size):
+    base = read_model(encode_model({"w": np.zeros(size, np.float32)}))
+    rows = np.random.default_rng(count).integers(-32768, 32768, (count, size))
+    geometry = measure(base, [Update({"w": row.astype("i2")}, {"w": 1.0}) for row in rows])
+    assert geometry.parameters.products.tolist() == (rows @ rows.T).tolist()
+
+
 def test_sketches_keep_the_angles_of_a_large_model():
     random = np.random.default_rng(0)
     base = read_model(encode_model({"w": np.zeros((512, 512), np.float32)}))
