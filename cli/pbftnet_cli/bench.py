@@ -15,6 +15,7 @@ from pbftnet_bench.results import summary
 from pbftnet_bench.settings import DEFAULT_FOLDER, Settings
 from pbftnet_bench.sweep import points, sweep
 from pbftnet_bench.tables import figure, results_table
+from pbftnet_cli.main import interrupt_on_termination
 from pbftnet_cli.options import AppOption, ClientKeyOption, JsonOption, TimeoutOption
 
 Number = TypeVar("Number", int, float)
@@ -99,6 +100,7 @@ def bench(
     )
     if out:
         make_folder(out)
+    interrupt_on_termination()
     results = []
     try:
         for result in sweep(planned, repeat, peer is not None):

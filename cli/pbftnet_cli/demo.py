@@ -1,7 +1,6 @@
 """`pbftnet demo`."""
 
 import asyncio
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 
 from pbftnet_bench.demo.play import Script, play
 from pbftnet_cli.chain_options import report
+from pbftnet_cli.main import interrupt_on_termination
 from pbftnet_cli.options import JsonOption
 
 
@@ -32,8 +32,7 @@ def demo(
     def tell(line: str) -> None:
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    # So that a termination cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    interrupt_on_termination()
     result = asyncio.run(play(Script(dataset, model, rule, rounds, seed, output), tell))
     winners = sum(wei > 0 for wei in result["claimed"].values())
     report(

@@ -1,5 +1,6 @@
 """The `pbftnet` command: loads the one subcommand that runs, and turns errors into exit codes."""
 
+import signal
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -43,7 +44,7 @@ COMMANDS = {
 }
 
 OPTIONAL_MODULES = {
-    *("aiohttp", "aioipfs", "eth", "eth_abi", "eth_account", "eth_keys", "eth_tester"),
+    *("aiohttp", "aioipfs", "eth", "eth_abi", "eth_account", "eth_keys"),
     *("eth_typing", "eth_utils", "hexbytes", "rlp"),
     *("numpy", "pysyncobj", "safetensors", "sklearn", "torch", "torchvision"),
 }
@@ -98,6 +99,12 @@ def top_level(
     ] = False,
 ) -> None:
     """Byzantine-fault-tolerant replication, and federated learning on top of it."""
+
+
+def interrupt_on_termination() -> None:
+    """SIGTERM then cleans up as Ctrl-C does, also in a background job, which ignores Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def first_cause(error: BaseException) -> BaseException:

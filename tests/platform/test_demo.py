@@ -20,8 +20,8 @@ def start(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     started = []
 
-    def start(*arguments):
-        command = [*COMMAND, "demo", *arguments]
+    def start(*arguments, launcher=()):
+        command = [*launcher, *COMMAND, "demo", *arguments]
         started.append(subprocess.Popen(command, cwd=tmp_path, env=env, process_group=0, **pipes))
         return started[-1]
 
@@ -57,10 +57,15 @@ def test_the_demo_learns_catches_attackers_and_outlives_its_primary(start, tmp_p
     assert not any(child.is_running() for child in children)
 
 
-def test_ctrl_c_leaves_no_process(start):
-    demo = start()
+@pytest.mark.parametrize(
+    ("launcher", "ending"),
+    [((), signal.SIGINT), (("sh", "-c", 'trap "" INT; exec "$@"', "sh"), signal.SIGTERM)],
+    ids=["ctrl-c", "terminating a background job"],
+)
+def test_an_interruption_leaves_no_process(start, launcher, ending):
+    demo = start(launcher=launcher)
     children = children_once_up(demo, demo.stdout)
-    os.killpg(demo.pid, signal.SIGINT)
+    (os.killpg if ending == signal.SIGINT else os.kill)(demo.pid, ending)
     _, errors = demo.communicate()
     assert (demo.returncode, "Traceback" in errors) == (130, False), errors
     assert not any(child.is_running() for child in children)
