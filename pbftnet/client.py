@@ -5,25 +5,24 @@ import os
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from pbftnet.config import CONFIG_NAME, Config, load_config
+from pbftnet.config import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.directory import locate
-from pbftnet.errors import ConfigError, NotEndorsed, OutcomeUnknown, PbftnetError, Refused, TooLarge
-from pbftnet.keys import Key, verify
+from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, Refused, TooLarge
+from pbftnet.key_choice import chosen_key
+from pbftnet.keys import Key, signer_of
 from pbftnet.links import Links
 from pbftnet.outcomes import Deadlines, StaleEndorsement, fail, settle
 from pbftnet.p2p import Host, Stream
 from pbftnet.protocol.bundles import Mode
-from pbftnet.protocol.certificates import Signer
 from pbftnet.protocol.client import ClientCore
 from pbftnet.protocol.committee import Committee
 from pbftnet.protocol.encoding import encode
 from pbftnet.protocol.limits import MAX_NAME_LENGTH, MAX_VALUE_BYTES, MIB, Limits
-from pbftnet.protocol.membership import Approval, Change, Consent, is_client_name
+from pbftnet.protocol.membership import Approval, Change, Consent
 from pbftnet.protocol.messages import (
     CLIENT_PROTOCOL,
     Answer,
@@ -36,16 +35,6 @@ from pbftnet.protocol.values import new_encoder
 
 DEFAULT_TIMEOUT_S = 30.0
 _TICK_S = 0.025
-
-ConfigSource = Config | str | os.PathLike[str]
-
-
-def as_config(config: ConfigSource) -> Config:
-    return config if isinstance(config, Config) else load_config(config)
-
-
-def signer_of(key: Key) -> Signer:
-    return Signer(key.public_key, key.sign, verify)
 
 
 class Client:
@@ -205,7 +194,8 @@ class Client:
             fail(expired, lambda: OutcomeUnknown(text))
             core.abandon(asyncio.Future.done)
         # One refusal can be a node that is stopping or is behind.
-        if sum(count > 1 for count in self._links.refusals.values()) >= core.committee.quorum:
+        refusals = self._links.refusals
+        if refusals and sum(count > 1 for count in refusals.values()) >= core.committee.quorum:
             text = "the committee does not admit this key. Use one of its clients' keys."
             self._fail_all(lambda: Refused(text))
         core.tick(now)
@@ -238,7 +228,7 @@ class Client:
                 data = encode(message)
                 for id in self._streams if to is None else (to,):
                     if stream := self._streams.get(id):
-                        stream.send(data)
+                        stream.queue(data)
                         touched.add(stream)
             for stream in touched:
                 stream.flush()
@@ -297,36 +287,13 @@ async def connect(
     The members need not be up yet. A call waits for them until its timeout.
     """
     config = as_config(config)
-    client = Client(config, key if isinstance(key, Key) else Key.load(_key_path(config, key)))
+    client = Client(config, key if isinstance(key, Key) else Key.load(chosen_key(config, key)))
     try:
         # So that the first calls find the primary. A member that hangs is not waited for.
         await client.status(timeout=0.25)
         yield client
     finally:
         await client.close()
-
-
-def _key_path(config: Config, key: str | os.PathLike[str] | None) -> Path:
-    if key is not None:
-        named = config.client_key_path(str(key))
-        is_name = isinstance(key, str) and (is_client_name(key) or named.exists())
-        return named if is_name and (named.exists() or not Path(key).exists()) else Path(key)
-    return default_client_key(config)
-
-
-def default_client_key(config: Config) -> Path:
-    for name in config.clients:
-        if config.client_key_path(name).exists():
-            return config.client_key_path(name)
-    # A client that was admitted later is not in the founding file.
-    keys = (config.folder / "keys").glob("*.key")
-    unlisted = [path for path in keys if is_client_name(path.stem)]
-    if len(unlisted) == 1:
-        return unlisted[0]
-    raise ConfigError(
-        f"no listed client's key is under {config.folder / 'keys'}. Put one there, or name it "
-        "with key= or --key."
-    )
 
 
 def _too_large(data: bytes) -> TooLarge:

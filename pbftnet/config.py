@@ -46,6 +46,13 @@ class Config:
         return self.folder / "data" / str(id)
 
 
+ConfigSource = Config | str | os.PathLike[str]
+
+
+def as_config(config: ConfigSource) -> Config:
+    return config if isinstance(config, Config) else load_config(config)
+
+
 def load_config(path: str | os.PathLike[str] = CONFIG_NAME) -> Config:
     """`path` is a committee file, or the folder that holds pbftnet.toml."""
     path = _locate(path)

@@ -68,7 +68,7 @@ class Gateway:
                 streams = [stream]
             data = encode(message)
             for stream in streams:
-                stream.send(data)
+                stream.queue(data)
                 touched[stream] = None
         for stream in touched:
             stream.flush()

@@ -12,6 +12,7 @@ from nacl.exceptions import BadSignatureError
 
 from pbftnet.errors import ConfigError
 from pbftnet.files import write_atomically
+from pbftnet.protocol.certificates import Signer
 
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64
@@ -85,3 +86,7 @@ def verify(public_key: bytes, data: bytes, signature: bytes) -> bool:
     except BadSignatureError:
         return False
     return True
+
+
+def signer_of(key: Key) -> Signer:
+    return Signer(key.public_key, key.sign, verify)

@@ -1,7 +1,6 @@
 """A member of the committee, inside your own program."""
 
 import asyncio
-import errno
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -10,15 +9,20 @@ from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
-from pbftnet.addresses import parse_address
-from pbftnet.client import Client, ConfigSource, as_config, signer_of
-from pbftnet.config import CONFIG_NAME, Config
+from pbftnet.client import Client
+from pbftnet.config import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.directory import locate, locate_member, origin_of
 from pbftnet.engine import Engine
-from pbftnet.errors import ConfigError, DiskFull, StorageError
 from pbftnet.gateway import Gateway
 from pbftnet.history import History
-from pbftnet.keys import Key
+from pbftnet.keys import Key, signer_of
+from pbftnet.node_checks import (
+    cannot_listen,
+    cannot_store,
+    check_application,
+    check_origin,
+    load_node_key,
+)
 from pbftnet.node_log import NodeLog
 from pbftnet.protocol.application import Application
 from pbftnet.protocol.committee import Committee, Member
@@ -27,7 +31,6 @@ from pbftnet.protocol.events import EpochStarted, Event, Executed, ViewEntered
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.membership import Handover
 from pbftnet.protocol.messages import Hello, Report
-from pbftnet.protocol.snapshots import application_pieces
 from pbftnet.receipts import write_receipt
 from pbftnet.storage.folder import open_data_folder
 from pbftnet.storage.store import Store
@@ -149,7 +152,7 @@ class Node:
         try:
             self._listening_on = await self._gateway.host.listen(address)
         except OSError as error:
-            raise _cannot_listen(self.id, address, error) from None
+            raise cannot_listen(self.id, address, error) from None
         self.engine.start()
         log.info("node %d listens on %s, at sequence %d", self.id, address, self.executed)
         if self._role() == "follower":
@@ -222,8 +225,8 @@ async def serve(
     If the node fails, the block is cancelled and the failure is raised from it.
     """
     config = as_config(config)
-    key = _load_key(config, id)
-    _check_application(app)
+    key = load_node_key(config, id)
+    check_application(app)
     async with AsyncExitStack() as stack:
         try:
             disk, mark = stack.enter_context(open_data_folder(config.data_path(id), key.public_key))
@@ -231,8 +234,8 @@ async def serve(
             store = Store(disk, bytes.fromhex(mark.secret), limits)
             driver = Driver(origin_of(config), signer_of(key), app, store, limits, mark.votes)
         except OSError as error:
-            raise _explained(error, config, id) from None
-        _check_origin(config, driver)
+            raise cannot_store(error, config, id) from None
+        check_origin(config, driver)
         node = Node(config, key, driver, store, vet_approval)
         stack.push_async_callback(node._close)
         await node._start()
@@ -263,42 +266,7 @@ async def _cancelled_by(
             raise
     if failure.done():
         error = failure.result()
-        raise _explained(error, config, id) if isinstance(error, OSError) else error
-
-
-def _load_key(config: Config, id: int) -> Key:
-    member = config.committee.by_id.get(id)
-    if member is None:
-        ids = ", ".join(map(str, config.committee.by_id))
-        hint = " A new member needs a file exported since its approval."
-        raise ConfigError(
-            f"{config.path} has no member {id}. Its ids are {ids}."
-            + (hint if config.node_key_path(id).exists() else "")
-        )
-    key = Key.load(config.node_key_path(id))
-    if key.public_key != member.public_key:
-        raise ConfigError(
-            f"{config.node_key_path(id)} is not the key that {config.path.name} lists for node "
-            f"{id}. Put that node's own key there."
-        )
-    return key
-
-
-def _check_application(app: Application) -> None:
-    if not isinstance(app, Application):
-        raise ConfigError(f"app must be an instance of a pbftnet.Application subclass, not {app!r}")
-    # Otherwise a state that is not a value would stop every node at its first snapshot.
-    next(application_pieces(app)[1], None)
-
-
-def _check_origin(config: Config, driver: Driver) -> None:
-    listed, origin = config.committee, driver.origin.committee
-    known = driver.epochs.notaries.get(listed.epoch)
-    if listed.id != origin.id or (known and known.committee.by_key.keys() != listed.by_key.keys()):
-        raise ConfigError(
-            f"{config.path} names another committee than {config.data_path(driver.id)} belongs "
-            "to. Restore the file; members change with `pbftnet member`."
-        )
+        raise cannot_store(error, config, id) if isinstance(error, OSError) else error
 
 
 def _name(app: Application) -> str:
@@ -309,25 +277,3 @@ def _name(app: Application) -> str:
 
 def _dialable(address: str) -> str:
     return address.replace("/0.0.0.0/", "/127.0.0.1/").replace("/ip6/::/", "/ip6/::1/")
-
-
-def _cannot_listen(id: int, address: str, error: OSError) -> ConfigError:
-    if error.errno == errno.EADDRINUSE:
-        return ConfigError(
-            f"port {parse_address(address).port} is in use, so node {id} cannot listen. "
-            "Is it running already? See `pbftnet status`."
-        )
-    return ConfigError(
-        f"node {id} cannot listen on {address}: {error.strerror or error}. If that address is not "
-        "this host's own, give the member a `listen` address in the committee file."
-    )
-
-
-def _explained(error: OSError, config: Config, id: int) -> StorageError:
-    folder = config.data_path(id)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return DiskFull(
-            f"the disk of {folder} is full, so node {id} has stopped. Nothing is lost: make room "
-            "and start it again."
-        )
-    return StorageError(f"node {id} cannot use {folder}: {error.strerror or error}")

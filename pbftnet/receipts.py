@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from pbftnet.client import ConfigSource, as_config, signer_of
+from pbftnet.config import ConfigSource, as_config
 from pbftnet.errors import InvalidReceipt
-from pbftnet.keys import Key
+from pbftnet.keys import Key, signer_of
 from pbftnet.protocol.bundles import Batch, Mode
 from pbftnet.protocol.certificates import Certificate, Kind
 from pbftnet.protocol.encoding import Wire, encode

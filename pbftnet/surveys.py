@@ -3,11 +3,8 @@
 import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from pbftnet.client import Client, default_client_key
-from pbftnet.config import Config
-from pbftnet.errors import ConfigError
+from pbftnet.client import Client
 from pbftnet.keys import verify
 from pbftnet.protocol.certificates import statement
 from pbftnet.protocol.committee import Committee, Member
@@ -106,21 +103,6 @@ async def survey(client: Client, timeout: float = 2.0) -> Survey:
         await asyncio.sleep(0.02)
     silent = [member for member in committee.members if member.id not in reports]
     return Survey(committee, reports, {each.id: _cause(client, each, timeout) for each in silent})
-
-
-def observer_key(config: Config) -> Path:
-    """A key to ask for reports with: a present member's if one is here, or else a client's."""
-    # A member's comes first, since the file may still list a client that has been removed.
-    for id in reversed(config.committee.by_id):
-        if config.node_key_path(id).exists():
-            return config.node_key_path(id)
-    try:
-        return default_client_key(config)
-    except ConfigError:
-        raise ConfigError(
-            f"members answer only keys that they admit, and {config.folder / 'keys'} holds none. "
-            "Name a client's or a node's key file with --key."
-        ) from None
 
 
 def _cause(client: Client, member: Member, timeout: float) -> str:

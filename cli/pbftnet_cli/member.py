@@ -14,7 +14,7 @@ import pbftnet
 from pbftnet import Change, Config, ConfigError, Member
 from pbftnet.client import DEFAULT_TIMEOUT_S
 from pbftnet.config import member_table
-from pbftnet.surveys import observer_key
+from pbftnet.key_choice import observer_key
 from pbftnet_cli.main import one_line
 from pbftnet_cli.options import (
     DEFAULT_CONFIG,

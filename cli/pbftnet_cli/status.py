@@ -12,8 +12,8 @@ from rich.text import Text
 
 import pbftnet
 from pbftnet import Config, Member, Survey
+from pbftnet.key_choice import observer_key
 from pbftnet.protocol.messages import Evidence
-from pbftnet.surveys import observer_key
 from pbftnet_cli.main import one_line
 from pbftnet_cli.options import (
     DEFAULT_CONFIG,

@@ -64,11 +64,16 @@ class Stream:
 
     def send(self, message: bytes) -> bool:
         """Queue a message for the end of this turn of the loop. False means it was dropped."""
+        self._channel.flush_soon()
+        return self.queue(message)
+
+    def queue(self, message: bytes) -> bool:
+        """As `send`, for a caller that will `flush`."""
         channel, size = self._channel, len(message)
         if channel.closing or size > MAX_MESSAGE_BYTES or channel.buffered > MAX_BUFFERED_BYTES:
             self._counters["dropped"] += 1
             return False
-        channel.write(message, length_prefix(size))
+        channel.queue(message, length_prefix(size))
         return True
 
     def flush(self) -> None:

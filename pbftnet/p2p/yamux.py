@@ -149,10 +149,15 @@ class Channel:
 
     def write(self, data: bytes, prefix: bytes = b"") -> None:
         """Queue bytes, to leave together at the end of this turn of the loop."""
-        if self.closing:
-            return
-        self._outbox += (prefix, data)
-        self.buffered += len(prefix) + len(data)
+        self.queue(data, prefix)
+        self.flush_soon()
+
+    def queue(self, data: bytes, prefix: bytes) -> None:
+        if not self.closing:
+            self._outbox += (prefix, data)
+            self.buffered += len(prefix) + len(data)
+
+    def flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush_at_end_of_turn)

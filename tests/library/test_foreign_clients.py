@@ -9,7 +9,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 import pbftnet
-from pbftnet.client import signer_of
+from pbftnet.keys import signer_of
 from pbftnet.p2p import Host
 from pbftnet.protocol import messages as m
 from pbftnet.protocol.bundles import Bundle, Mode
