@@ -14,8 +14,6 @@ from pbftnet.simulation.trace import describe
 if TYPE_CHECKING:
     from pbftnet.simulation.cluster import Simulation
 
-End = SimulatedNode | SimulatedClient
-
 
 class Links:
     def __init__(self, cluster: "Simulation") -> None:
