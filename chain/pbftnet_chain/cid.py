@@ -5,6 +5,8 @@ import hashlib
 import re
 from typing import NamedTuple
 
+import varint
+
 from pbftnet import ConfigError
 
 RAW = 0x55
@@ -66,12 +68,8 @@ def _parent(children: list[Block]) -> Block:
 
 
 def _number(field: int, value: int) -> bytes:
-    return bytes([field << 3]) + _varint(value)
+    return bytes([field << 3, *varint.encode(value)])
 
 
 def _bytes(field: int, value: bytes) -> bytes:
-    return bytes([field << 3 | 2]) + _varint(len(value)) + value
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+    return bytes([field << 3 | 2, *varint.encode(len(value))]) + value
