@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pbftnet_learner.exact import Floats, quantize, ratio, root, total
+from pbftnet_learner.exact import Floats, Mask, quantize, ratio, root, total
 from pbftnet_learner.model_file import Model
 from pbftnet_learner.update_file import Update
 
@@ -53,9 +53,33 @@ class Gram:
 
 
 @dataclass(frozen=True, eq=False)
+class Layers:
+    """Each parameter tensor by itself: a row for each, and a column for each update."""
+
+    sizes: Floats
+    squares: Floats
+    along_model: Floats
+    model_squares: Floats
+
+    @cached_property
+    def with_model(self) -> Floats:
+        return ratio(self.along_model, root(self.squares * self.model_squares))
+
+    def share(self, chosen: Mask) -> Floats:
+        """How much of each update's squared length lies in its chosen tensors."""
+        return ratio(total(self.squares * chosen), total(self.squares))
+
+    def with_model_over(self, chosen: Mask) -> Floats:
+        """Each update's cosine with the model, over its chosen tensors."""
+        squares = total(self.squares * chosen) * total(self.model_squares * chosen)
+        return ratio(total(self.along_model * chosen), root(squares))
+
+
+@dataclass(frozen=True, eq=False)
 class Geometry:
     parameters: Gram
     buffers: Gram
+    layers: Layers
     along_model: Floats
     """Each update's inner product with the base model's parameters."""
     model_norm: float
@@ -66,11 +90,13 @@ class Geometry:
 
 
 def measure(base: Model, updates: Sequence[Update]) -> Geometry:
-    products, sketches = _measure(base, updates, base.parameters)
-    buffer_products, _ = _measure(base, updates, base.buffers)
+    products, sketches, squares, along_model = _measure(base, updates, base.parameters)
+    buffer_products, *_ = _measure(base, updates, base.buffers)
+    sizes = np.array([[base.tensors[name].size] for name in base.parameters], np.float64)
     return Geometry(
         parameters=Gram(products[:-1, :-1]),
         buffers=Gram(buffer_products[:-1, :-1]),
+        layers=Layers(sizes, squares[:, :-1], along_model[:, :-1], squares[:, -1:]),
         along_model=products[-1, :-1],
         model_norm=float(root(products[-1, -1])),
         sketches=sketches[:-1],
@@ -99,12 +125,13 @@ def blocks(tensors: Sequence[NDArray[np.int16]], multiple: int = 1) -> Iterator[
         yield block
 
 
-def _measure(base: Model, updates: Sequence[Update], names: Sequence[str]) -> tuple[Floats, Floats]:
-    """The products and sketches of the updates, with the base model as a last row."""
+def _measure(base: Model, updates: Sequence[Update], names: Sequence[str]) -> tuple[Floats, ...]:
+    """Products, sketches, and each tensor's squares and products with the model, which is last."""
     count = len(updates) + 1
     products, sketches = np.zeros((count, count)), np.zeros((count, SKETCH_SIZE))
+    squares, along_model = np.zeros((2, len(names), count))
     offset = 0
-    for name in names:
+    for layer, name in enumerate(names):
         model_values, model_scale = quantize(base.tensors[name])
         tensors = [*(update.values[name] for update in updates), model_values]
         scales = np.array([*(update.scales[name] for update in updates), model_scale])
@@ -115,11 +142,13 @@ def _measure(base: Model, updates: Sequence[Update], names: Sequence[str]) -> tu
             folds = block.reshape(count, -1, SKETCH_SIZE)
             exact_products += _upper_products(folds.swapaxes(0, 1))
             folded += signs[index, : folds.shape[1]] @ folds
-        products += exact_products * (scales[:, None] * scales[None, :])
+        scaled = exact_products * (scales[:, None] * scales[None, :])
+        products += scaled
+        squares[layer], along_model[layer] = scaled.diagonal(), scaled[:, -1]
         folded *= scales[:, None]
         sketches += np.roll(folded, offset, axis=1)
         offset += model_values.size
-    return np.triu(products) + np.triu(products, 1).T, sketches
+    return np.triu(products) + np.triu(products, 1).T, sketches, squares, along_model
 
 
 def _upper_products(matrices: Floats) -> NDArray[np.int64]:

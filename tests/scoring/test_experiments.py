@@ -34,6 +34,11 @@ def spoil_in_place(own, honest, round):
 """
 
 
+def flip_last_layer(own, honest, round):
+    own[-650:] *= -1
+    return own
+
+
 @pytest.fixture(scope="module")
 def digits():
     threads = torch.get_num_threads()
@@ -63,6 +68,12 @@ def test_robust_catches_attackers_and_keeps_learning(digits, attack):
     assert result["accuracy"] >= 0.9
     assert result["true_positive_rate"] >= (0.8 if attack == "stale" else 0.9)
     assert result["false_positive_rate"] <= 0.02
+
+
+def test_robust_catches_an_update_with_one_layer_reversed(digits):
+    found = rates(digits, attack=f"{__name__}:flip_last_layer", dirichlet=0.5)
+    assert found["true_positive_rate"] >= 0.8
+    assert found["false_positive_rate"] <= 0.02
 
 
 @pytest.mark.parametrize("dirichlet", [None, 0.5, 0.1])

@@ -26,6 +26,8 @@ _ALLOWANCE = 0.6
 _SETTLED_AFTER_ROUNDS = 5
 # Allies overlap this many times more with each other than with the rest.
 _ALLIED = 8.0
+# Of an update's squared length.
+_TELLING_SHARE = 0.15
 # Cosines between sketches are no more precise than this.
 _LEAST_SPREAD = 0.02
 
@@ -70,6 +72,7 @@ class Hearing:
         self._check_duplicates()
         self._check_replays()
         self._check_buffers()
+        self._check_layers()
         self._find_blocs()
         self.response = self._evidence.mean_response(self._crowd())
         # The second pass sets its bars without those whom the first has caught.
@@ -128,6 +131,20 @@ class Hearing:
             relative = ratio(distances, np.median(distances[crowd]))
             reason = "its buffers lie {:.3g} times as far from the others' as is usual"
             self._flag(relative > _ABSURD, reason, relative)
+
+    def _check_layers(self) -> None:
+        """Whatever the data, backpropagation moves all layers with the model or all against it."""
+        if (crowd := self._crowd()).sum() < _SMALL_CROWD:
+            return
+        layers = self._evidence.geometry.layers
+        usual = np.median(layers.with_model[:, crowd], axis=1, keepdims=True)
+        # A small tensor has a large cosine by chance.
+        chance = np.maximum(2 * _LEAST_SPREAD, ratio(2, root(layers.sizes)))
+        opposed = (usual > _LEAST_SPREAD) & (layers.with_model < -np.maximum(usual / 2, chance))
+        share, rest = layers.share(opposed), layers.with_model_over(~opposed)
+        reason = "its layers contradict each other: {:.0%} of it unlearns what the rest learns"
+        learns = rest > 2 * _LEAST_SPREAD * (1 - self._evidence.suspicion)
+        self._flag((share > _TELLING_SHARE) & learns, reason, share)
 
     def _find_blocs(self) -> None:
         """Those who move as one share one voice. That is no accusation: their data may be alike."""
