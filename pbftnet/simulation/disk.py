@@ -2,6 +2,8 @@
 
 from random import Random
 
+_ROOM_BYTES = 100
+
 
 class SimulatedDisk:
     def __init__(self) -> None:
@@ -9,6 +11,7 @@ class SimulatedDisk:
         self._synced: dict[str, int] = {}
         self._listed: set[str] = set()
         """The names that the folder's last sync covered."""
+        self._reserved: set[str] = set()
 
     def names(self) -> list[str]:
         return sorted(self.files)
@@ -21,6 +24,9 @@ class SimulatedDisk:
 
     def append(self, name: str, data: bytes) -> None:
         self.files.setdefault(name, bytearray()).extend(data)
+
+    def reserve(self, name: str, size: int) -> None:
+        self._reserved.add(name)
 
     def truncate(self, name: str, size: int) -> None:
         del self.files.setdefault(name, bytearray())[size:]
@@ -37,7 +43,10 @@ class SimulatedDisk:
         self._listed = set(self.files)
 
     def crash(self, random: Random) -> None:
-        """Of each file's unsynced tail, keep all, none, a start, or all but a hole."""
+        """Of each file's unsynced tail, keep all, none, a start, or all but a hole.
+
+        Room that was reserved then shows as zeros.
+        """
         for name, data in list(self.files.items()):
             synced, fate = self._synced.get(name, 0), random.randrange(5)
             if name not in self._listed and random.random() < 0.5:
@@ -49,3 +58,6 @@ class SimulatedDisk:
                     data[cut : cut + hole] = bytes(hole)
                 else:
                     del data[cut:]
+            if name in self._reserved:
+                data.extend(bytes(_ROOM_BYTES))
+        self._reserved.clear()

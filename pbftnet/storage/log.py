@@ -13,6 +13,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from pbftnet.errors import StorageError
+from pbftnet.protocol.limits import KIB
 from pbftnet.storage.disk import Disk
 
 _MAGIC = b"\xb7pbf"
@@ -20,6 +21,8 @@ _HEADER = struct.Struct(">4s16sQQ")  # magic, checksum, bytes known to be synced
 _CONTEXT = struct.Struct(">QQ")
 _LENGTH_BYTES = 4
 _PREFIX = "log-"
+# A run of small frames syncs sooner into room that the file has already. Large ones gain nothing.
+_SMALL_FRAME_BYTES, _SMALL_FRAMES, _ROOM_BYTES = 8 * KIB, 8, 128 * KIB
 
 
 class Place(NamedTuple):
@@ -48,6 +51,7 @@ class Log:
         self._synced = 0
         self._written_to = ""
         self._written_end = 0
+        self._small_frames = 0
         self._unwritten: dict[int, bytes] = {}
         self.unwritten_bytes = 0
 
@@ -103,6 +107,10 @@ class Log:
         parts[0] = _HEADER.pack(_MAGIC, checksum, self._synced, self.unwritten_bytes)
         self._written_to = segment_name(self.starts[-1])
         self._disk.append(self._written_to, b"".join(parts))
+        is_small = self.unwritten_bytes < _SMALL_FRAME_BYTES
+        self._small_frames = self._small_frames + 1 if is_small else 0
+        if self._small_frames >= _SMALL_FRAMES:
+            self._disk.reserve(self._written_to, _ROOM_BYTES)
         self._written_end = self._end + _HEADER.size + self.unwritten_bytes
         self._end = self._written_end + _HEADER.size
         self._unwritten, self.unwritten_bytes = {}, 0
