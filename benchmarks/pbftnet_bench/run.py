@@ -17,7 +17,7 @@ from pbftnet_bench.workloads import key_name, puts
 
 Script = Callable[[Recorder], Awaitable[None]]
 
-_AIMED_LATENCY_S = 0.03
+_AIMED_LATENCY_S = 0.04
 """Long enough to fill the pipeline, with room left for the tail under 100 ms."""
 _WAN_DELAYS_AIMED = 8
 _FIRST_GUESS_CALLS = 1024
@@ -115,7 +115,7 @@ class Trial:
             latency_s = (recorder.percentile_ms(50) or 1000 * settings.timeout) / 1000
             if latency_s < aim_s:
                 calls = min(most_waiting(16 * size), int(calls * min(4, aim_s / latency_s)))
-            elif latency_s > 2 * aim_s:
+            elif latency_s > 1.5 * aim_s:
                 # Slowly, since the latency may be a slow disk's, which fewer calls do not lower.
                 calls = calls * 2 // 3
         return max(1, calls // settings.clients)
