@@ -225,7 +225,7 @@ class ClientCore:
                 self._resend(None)
 
     def receive(self, member: int, message: m.ToClient, now: float) -> None:
-        if member not in self.epochs.current.by_id:
+        if member not in self.committee.by_id:
             return
         if isinstance(message, m.Reply):
             self._on_reply(member, message, now)
