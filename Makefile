@@ -1,24 +1,17 @@
-# Each target sets up .venv by itself. Choose the interpreter with `make PYTHON=python3.12 ...`.
+# Each target sets up its environment by itself. Name the interpreter with `make PYTHON=python3.15 ...`.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+UV := $(BIN)/uv
+LOCK := $(UV) pip compile --quiet --universal --generate-hashes --no-header --no-annotate --upgrade
 
-ifeq ($(shell uname),Darwin)
-BUILD_TOOLS := xcode-select --install; brew install gmp
-GMP_PREFIX := $(shell brew --prefix gmp 2>/dev/null)
-export CFLAGS += $(if $(GMP_PREFIX),-I$(GMP_PREFIX)/include)
-export LDFLAGS += $(if $(GMP_PREFIX),-L$(GMP_PREFIX)/lib)
-else
-BUILD_TOOLS := sudo apt install build-essential libgmp-dev python3-dev
-endif
-
-.PHONY: demo test lint
+.PHONY: demo test lint lock
 
 demo: .venv/installed-all
 	$(BIN)/pbftnet demo
 
-test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+test: .venv/installed-dev .venv-flower/installed
+	$(BIN)/pytest -n 2 -m "not flower"
+	.venv-flower/bin/pytest -n 2 -m flower $$(grep -rl --include='test_*.py' mark.flower tests)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -26,18 +19,28 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# libp2p goes first: on most platforms it compiles against GMP, and that should fail early.
-.venv/installed-all .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	@$(INSTALL) --quiet libp2p || { \
-	  include=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))'); \
-	  $(CC) $(CFLAGS) -I"$$include" -include Python.h -include gmp.h -E -x c /dev/null >/dev/null 2>&1 \
-	    || echo "libp2p needs a C compiler and the headers of Python and GMP. Run: $(BUILD_TOOLS)" >&2; \
-	  exit 1; }
-	$(INSTALL) --editable ".[$(@:.venv/installed-%=%)]"
+# Moves every library to its latest release.
+lock: | $(UV)
+	$(LOCK) pyproject.toml --extra all --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra learner --group flower -o requirements/flower.txt
+	echo libp2p | $(LOCK) - --python-version 3.13 -o requirements/py-libp2p.txt
+	echo uv | $(LOCK) - -o requirements/uv.txt
+
+.venv/installed-dev: GROUPS := --group dev
+.venv/installed-all .venv/installed-dev: pyproject.toml requirements/dev.txt | $(UV)
+	$(UV) pip install --python .venv --constraint requirements/dev.txt --editable ".[all]" $(GROUPS)
 	@touch .venv/installed-all $@
 
-$(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || { \
-	  echo "pbftnet needs Python 3.11 to 3.13, which $(PYTHON) is not. Name one: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; \
+# Flower holds four of our libraries back, so its tests have a resolution of their own.
+.venv-flower/installed: pyproject.toml requirements/flower.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-flower
+	$(UV) pip install --python .venv-flower --constraint requirements/flower.txt \
+	  --editable ".[learner]" --group flower
+	@touch $@
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' || { \
+	  echo "pbftnet needs Python 3.15, which $(PYTHON) is not. Name one: make PYTHON=python3.15 $(MAKECMDGOALS)" >&2; \
 	  exit 1; }
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --requirement requirements/uv.txt

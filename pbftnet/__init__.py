@@ -1,11 +1,11 @@
 """Byzantine-fault-tolerant replication for asyncio."""
 
-from pbftnet.cards import ClientCard, assemble, create_client, create_member, read_card
-from pbftnet.changes import approve_change, current_config
-from pbftnet.client import Client, connect
-from pbftnet.config import Config, advance_config, load_config, update_config, write_config
-from pbftnet.daemon import Daemon, load_application
-from pbftnet.errors import (
+lazy from pbftnet.cards import ClientCard, assemble, create_client, create_member, read_card
+lazy from pbftnet.changes import approve_change, current_config
+lazy from pbftnet.client import Client, connect
+lazy from pbftnet.config import Config, advance_config, load_config, update_config, write_config
+lazy from pbftnet.daemon import Daemon, load_application
+lazy from pbftnet.errors import (
     ApplicationError,
     Compacted,
     ConfigError,
@@ -20,17 +20,17 @@ from pbftnet.errors import (
     StorageError,
     TooLarge,
 )
-from pbftnet.files import write_atomically
-from pbftnet.founding import found_committee, free_addresses, local_members
-from pbftnet.key_value import KeyValue
-from pbftnet.keys import Key, verify
-from pbftnet.loading import load_object
-from pbftnet.local_cluster import LocalCluster
-from pbftnet.node import Node, serve
-from pbftnet.protocol.application import Application, Context
-from pbftnet.protocol.certificates import Certificate
-from pbftnet.protocol.committee import Committee, Member, quorum_size
-from pbftnet.protocol.events import (
+lazy from pbftnet.files import write_atomically
+lazy from pbftnet.founding import found_committee, free_addresses, local_members
+lazy from pbftnet.key_value import KeyValue
+lazy from pbftnet.keys import Key, verify
+lazy from pbftnet.loading import load_object
+lazy from pbftnet.local_cluster import LocalCluster
+lazy from pbftnet.node import Node, serve
+lazy from pbftnet.protocol.application import Application, Context
+lazy from pbftnet.protocol.certificates import Certificate
+lazy from pbftnet.protocol.committee import Committee, Member, quorum_size
+lazy from pbftnet.protocol.events import (
     EpochStarted,
     Equivocated,
     Event,
@@ -39,12 +39,12 @@ from pbftnet.protocol.events import (
     Restored,
     ViewEntered,
 )
-from pbftnet.protocol.membership import Approval, Change, Handover
-from pbftnet.protocol.messages import Report
-from pbftnet.receipts import OrderedRequest, Receipt, verify_receipt
-from pbftnet.supervisor import Child, Supervisor
-from pbftnet.surveys import Survey, survey
-from pbftnet.toml_files import read_toml, validate_table
+lazy from pbftnet.protocol.membership import Approval, Change, Handover
+lazy from pbftnet.protocol.messages import Report
+lazy from pbftnet.receipts import OrderedRequest, Receipt, verify_receipt
+lazy from pbftnet.supervisor import Child, Supervisor
+lazy from pbftnet.surveys import Survey, survey
+lazy from pbftnet.toml_files import read_toml, validate_table
 
 __all__ = [
     "Application",

@@ -36,7 +36,7 @@ def parse_address(text: str) -> Address:
         if kind.name in FAMILIES and transport.name == "tcp":
             # The resolver takes this form, and raises no OSError for a name that has none.
             return Address(kind.name, host.encode("idna").decode().lower(), int(port))
-    except (MultiaddrError, ValueError):
+    except MultiaddrError, ValueError:
         pass
     raise ConfigError(
         f"{text!r} is not an address. Write /ip4/192.0.2.1/tcp/7400, "

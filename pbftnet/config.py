@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tomlkit
+lazy import tomlkit
 
 from pbftnet.config_schema import DEFAULT_TIMEOUT_S, FORMAT, CommitteeFile
 from pbftnet.errors import ConfigError

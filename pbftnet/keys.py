@@ -43,7 +43,7 @@ class Key:
             ) from error
         try:
             private = serialization.load_pem_private_key(pem, password=None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
+        except ValueError, TypeError, UnsupportedAlgorithm:
             private = None
         if not isinstance(private, Ed25519PrivateKey):
             raise ConfigError(

@@ -26,7 +26,7 @@ _REAPER = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
 class Child:
     """Made by `Supervisor.start`."""
 
-    def __init__(self, name: str, process: "subprocess.Popen[bytes]", log: Path | None) -> None:
+    def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path | None) -> None:
         self.name = name
         self.log = log
         self.pid = process.pid

@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,10 +13,8 @@ from pbftnet.errors import ConfigError
 
 MAX_TOML_BYTES = 4 * 1024 * 1024
 
-Model = TypeVar("Model", bound=BaseModel)
 
-
-def read_toml(path: str | os.PathLike[str], model: type[Model]) -> Model:
+def read_toml[Model: BaseModel](path: str | os.PathLike[str], model: type[Model]) -> Model:
     """Give the model `extra="forbid"`, and a misspelt key is refused with the nearest valid one."""
     return validate_table(parse_toml(path), model, source=str(path))
 
@@ -42,7 +40,9 @@ def parse_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from error
 
 
-def validate_table(table: Mapping[str, Any], model: type[Model], *, source: str) -> Model:
+def validate_table[Model: BaseModel](
+    table: Mapping[str, Any], model: type[Model], *, source: str
+) -> Model:
     """`source` names where the table came from, for the error."""
     try:
         return model.model_validate(table)

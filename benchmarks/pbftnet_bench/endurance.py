@@ -20,6 +20,7 @@ from pbftnet_bench.report import make_folder, write_json
 from pbftnet_bench.results import Mark, Result
 from pbftnet_bench.run import prepared
 from pbftnet_bench.settings import DEFAULT_FOLDER, Settings
+lazy from pbftnet_bench.plots import plot_timelines, plot_usage
 
 FolderOption = Annotated[str, typer.Option(help="Where the nodes keep their data.")]
 OutOption = Annotated[Path | None, typer.Option(help="A folder for the JSON and a plot.")]
@@ -62,8 +63,6 @@ def catch_up(
         "some calls timed out meanwhile": result.timed_out > 0,
     }
     if out:
-        from pbftnet_bench.plots import plot_timelines
-
         plot_timelines([result], out / f"catch-up-{source}.png")
     _conclude(figures, result, problems, out and out / f"catch-up-{source}.json")
 
@@ -138,8 +137,6 @@ def soak(
         "disk use grew": has_grown(disk, allowance=Limits().segment_bytes / 1e6),
     }
     if out:
-        from pbftnet_bench.plots import plot_usage
-
         plot_usage(times, {"memory, MB": memory, "disk, MB": disk}, out / "soak.png")
     _conclude(figures, result, problems, out and out / "soak.json")
 

@@ -22,6 +22,7 @@ from pbftnet_bench.load import Load
 from pbftnet_bench.recorder import Recorder
 from pbftnet_bench.settings import DEFAULT_FOLDER
 from pbftnet_bench.workloads import TALLY, by_tag, payload_pool
+lazy from pbftnet_chain import create_key, member_key_path, open_meta, sign_handover
 
 _POLL_S = 0.05
 _WARM_UP_S = 2.0
@@ -123,7 +124,6 @@ class Drill:
         """What `pbftnet keygen`, `member` and `node` do."""
         config, attach, account = self.config, None, ""
         if config.chain is not None:
-            from pbftnet_chain import create_key, member_key_path, open_meta, sign_handover
 
             def attach(id: int, successor: pbftnet.Committee) -> bytes:
                 return sign_handover(config, id, successor)

@@ -74,10 +74,12 @@ class Recorder:
 
     def _fold_times(self) -> None:
         times = self.times
-        gaps = list(map(sub, times, [self._last_reply, *times]))
+        gaps = list(map(sub, times, [self._last_reply, *times], strict=False))
         if max(gaps) > self.longest_stall_s:
             # Silence is a stall only while a call waits, which at a low rate is not always.
-            self.longest_stall_s = max(self.longest_stall_s, *map(min, gaps, self.latencies))
+            self.longest_stall_s = max(
+                self.longest_stall_s, *map(min, gaps, self.latencies, strict=False)
+            )
         self._last_reply = times[-1]
         position, stop = 0, bisect_left(times, self._ended)
         while position < stop:

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import psutil
 
 import pbftnet
 from pbftnet_bench.results import Result
+lazy from pbftnet_bench import plots
 
 
 def make_folder(folder: Path) -> None:
-    """Call before measuring, so that no figures are lost to a mistyped path."""
+    """Call before measuring, so that no figures are lost to a mistyped path or a missing extra."""
+    import_module("matplotlib")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -43,7 +46,6 @@ def write_report(
     curves: Sequence[Result],
     timelines: Sequence[Result],
 ) -> None:
-    from pbftnet_bench import plots
 
     write_json(folder / "results.json", document)
     (folder / "results.md").write_text(table + "\n", encoding="utf-8")

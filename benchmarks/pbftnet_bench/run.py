@@ -33,7 +33,7 @@ async def run(settings: Settings) -> Result:
 
 
 @asynccontextmanager
-async def prepared(settings: Settings) -> AsyncIterator["Trial"]:
+async def prepared(settings: Settings) -> AsyncIterator[Trial]:
     traffic = plan_traffic(settings)
     async with open_cluster(settings, traffic.app) as cluster:
         yield Trial(cluster, traffic)

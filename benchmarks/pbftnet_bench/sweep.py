@@ -11,6 +11,7 @@ from pbftnet_bench.faults import plan_faults
 from pbftnet_bench.results import Result, combine
 from pbftnet_bench.run import run
 from pbftnet_bench.settings import Settings
+lazy from pbftnet_bench.raft_peer import run_pysyncobj
 
 Runner = Callable[[Settings], Coroutine[Any, Any, Result]]
 
@@ -29,8 +30,6 @@ def sweep(settings: Sequence[Settings], repeat: int = 1, peer: bool = False) -> 
         plan_faults(point)
     jobs: list[tuple[Runner, Settings]] = [(run, point) for point in settings]
     if peer:
-        from pbftnet_bench.raft_peer import run_pysyncobj
-
         plain = dict.fromkeys(replace(point, rate=None, faults=()) for point in settings)
         jobs += [(run_pysyncobj, point) for point in plain]
     for runner, point in jobs:

@@ -16,7 +16,7 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the heading."""
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
-        "| " + " | ".join(map(str.ljust, row, widths)) + " |"
+        "| " + " | ".join(map(str.ljust, row, widths, strict=True)) + " |"
         for row in (rows[0], ["-" * width for width in widths], *rows[1:])
     ]
     return "\n".join(lines)

@@ -72,7 +72,7 @@ class Chain:
                 found = await self.rpc.request(
                     "eth_getLogs", span | {"address": address, "topics": topics}
                 )
-            except (RpcError, ChainUnavailable):
+            except RpcError, ChainUnavailable:
                 if last == start:
                     raise
                 # Some providers refuse a range with an HTTP error. A real outage raises here.

@@ -14,6 +14,7 @@ from eth_keys.exceptions import BadSignature
 from eth_utils import ValidationError
 
 from pbftnet import Config, ConfigError, write_atomically
+from pbftnet_chain.signing import OpenSslBackend
 
 FORMAT = 1
 MAX_KEY_FILE_BYTES = 16 * 1024
@@ -28,7 +29,7 @@ class PasswordNeeded(ConfigError):
 
 class ChainKey:
     def __init__(self, secret: bytes) -> None:
-        self._key = eth_keys.keys.PrivateKey(secret)
+        self._key = eth_keys.keys.PrivateKey(secret, OpenSslBackend())
         self.address: str = self._key.public_key.to_checksum_address()
 
     def __repr__(self) -> str:
@@ -53,7 +54,7 @@ class ChainKey:
             return cls(bytes.fromhex(content["private_key"]))
         except OSError as error:
             raise ConfigError(f"cannot read the chain key {path}: {error.strerror}.") from error
-        except (ValueError, TypeError, KeyError, RecursionError, ValidationError):
+        except ValueError, TypeError, KeyError, RecursionError, ValidationError:
             # The cause could quote the file.
             raise ConfigError(f"{path} is neither a chain key nor a version 3 keystore.") from None
 
@@ -92,7 +93,7 @@ def recover(digest: bytes, signature: object) -> str | None:
     try:
         parsed = eth_keys.keys.Signature(signature[:64] + bytes([signature[64] - RECOVERY_OFFSET]))
         return str(parsed.recover_public_key_from_msg_hash(digest).to_checksum_address())
-    except (BadSignature, ValidationError, ValueError):
+    except BadSignature, ValidationError, ValueError:
         return None
 
 

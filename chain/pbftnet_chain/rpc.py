@@ -44,7 +44,7 @@ class Rpc:
                 waited, cause = waited + REQUEST_TIMEOUT_S, "it does not answer"
             except aiohttp.ClientError:
                 cause = "is it running? `pbftnet devnet` starts a local one"
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 cause = "what answers there does not speak JSON-RPC"
             else:
                 if not isinstance(reply, dict) or not {"result", "error"} & reply.keys():

@@ -118,6 +118,6 @@ def _encode_extra(extra: dict[str, JsonValue]) -> bytes:
 def _decode_extra(encoded: bytes) -> dict[str, JsonValue]:
     try:
         extra = json.loads(encoded)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return {}
     return extra if isinstance(extra, dict) else {}

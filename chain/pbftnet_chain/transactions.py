@@ -82,7 +82,7 @@ class Transaction:
                         raise Reverted(f"transaction {receipt.hash} failed in its block")
                 elif receipt and (not confirm or await self._is_confirmed(receipt)):
                     return receipt
-            except (ChainUnavailable, RpcError):
+            except ChainUnavailable, RpcError:
                 # Giving up while a version may be in flight would leave the outcome unknown.
                 if not self._hashes:
                     raise
@@ -94,7 +94,7 @@ class Transaction:
         nonce = await self._next_nonce()
         try:
             gas = await self._estimate()
-        except (Reverted, OutOfFunds):
+        except Reverted, OutOfFunds:
             # An earlier version may have been mined a moment ago, and be the cause.
             if receipt := await self._receipt():
                 return receipt

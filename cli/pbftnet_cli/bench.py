@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,8 +17,6 @@ from pbftnet_bench.sweep import points, sweep
 from pbftnet_bench.tables import figure, results_table
 from pbftnet_cli.main import interrupt_on_termination
 from pbftnet_cli.options import AppOption, ClientKeyOption, JsonOption, TimeoutOption
-
-Number = TypeVar("Number", int, float)
 
 _DURATION_WITH_FAULTS_S = 10.0
 
@@ -119,7 +117,9 @@ def bench(
         raise pbftnet.PbftnetError("; ".join(problems) + others)
 
 
-def _numbers(option: str, text: str | None, kind: Callable[[str], Number]) -> list[Number]:
+def _numbers[Number: (int, float)](
+    option: str, text: str | None, kind: Callable[[str], Number]
+) -> list[Number]:
     try:
         return [] if text is None else [kind(part) for part in text.split(",")]
     except ValueError:

@@ -27,6 +27,7 @@ from pbftnet_cli.chain_options import (
     with_meta,
 )
 from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
+lazy from pbftnet_chain.devnet import run_devnet
 
 
 class RoleName(StrEnum):
@@ -39,7 +40,6 @@ def devnet(
     host: Annotated[str, typer.Option(help="Whoever reaches it can mint money.")] = "127.0.0.1",
 ) -> None:
     """Run a local Ethereum chain until Ctrl-C. It keeps nothing."""
-    from pbftnet_chain.devnet import run_devnet
 
     async def run() -> None:
         stopped = asyncio.Event()

@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
@@ -14,9 +14,6 @@ from pbftnet import load_config
 from pbftnet_chain import ChainKey, Meta, PasswordNeeded, open_meta
 from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.main import one_line
-
-Result = TypeVar("Result")
-
 
 KeyOption = Annotated[
     Path,
@@ -41,7 +38,7 @@ def unlock(path: Path) -> ChainKey:
     return ChainKey.load(path, typer.prompt(f"Password for {path}", hide_input=True, err=True))
 
 
-def with_meta(config: Path, action: Callable[[Meta], Awaitable[Result]]) -> Result:
+def with_meta[Result](config: Path, action: Callable[[Meta], Awaitable[Result]]) -> Result:
     async def run() -> Result:
         async with open_meta(load_config(config)) as meta:
             await meta.check()

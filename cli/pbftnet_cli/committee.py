@@ -12,6 +12,8 @@ from pbftnet.config_schema import check_member_address
 from pbftnet.founding import DEFAULT_PORT, LOOPBACK, consecutive_addresses
 from pbftnet.protocol.committee import MAX_MEMBERS
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
+lazy from pbftnet_chain import create_key, member_key_path
+lazy from pbftnet_cli.chain_options import unlock
 
 
 def init(
@@ -85,8 +87,6 @@ def _has_chain(folder: Path) -> bool:
 
 def _chain_account(folder: Path, id: int) -> str:
     """A chain key that the operator has put in place is used as it is."""
-    from pbftnet_chain import create_key, member_key_path
-    from pbftnet_cli.chain_options import unlock
 
     path = member_key_path(folder_layout(folder), id)
     return unlock(path).address if path.exists() else create_key(path)

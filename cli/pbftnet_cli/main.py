@@ -3,10 +3,12 @@
 import signal
 import sys
 from importlib import import_module
-from importlib.metadata import version
 from typing import Annotated, NamedTuple
+lazy from importlib.metadata import version
 
 import typer
+
+lazy from pbftnet import errors
 
 
 class Command(NamedTuple):
@@ -46,7 +48,7 @@ COMMANDS = {
 OPTIONAL_MODULES = {
     *("aiohttp", "aioipfs", "eth", "eth_abi", "eth_account", "eth_keys"),
     *("eth_typing", "eth_utils", "hexbytes", "rlp"),
-    *("numpy", "pysyncobj", "safetensors", "sklearn", "torch", "torchvision"),
+    *("matplotlib", "numpy", "PIL", "pysyncobj", "safetensors", "sklearn", "torch", "torchvision"),
 }
 
 INTERRUPTED = 130
@@ -116,11 +118,11 @@ def first_cause(error: BaseException) -> BaseException:
 
 def explain(error: BaseException, command: str) -> tuple[str, int] | None:
     """The message and exit code for a user's mistake, or None for a bug."""
-    from pbftnet import errors
 
     missing = error if isinstance(error, ModuleNotFoundError) else error.__cause__
     if isinstance(missing, ModuleNotFoundError) and missing.name in OPTIONAL_MODULES:
-        install = f'pip install ".[{COMMANDS[command].extra}]"'
+        extra = "plots" if missing.name == "matplotlib" else COMMANDS[command].extra
+        install = f'pip install ".[{extra}]"'
         return f"`{command}` needs {missing.name}. In pbftnet's source folder, run: {install}", 2
     for kind, exit_code in (
         (errors.ConfigError, 2),

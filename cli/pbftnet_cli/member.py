@@ -24,6 +24,7 @@ from pbftnet_cli.options import (
     TimeoutOption,
     is_on_chain,
 )
+lazy from pbftnet_chain import ChainError, open_meta, sign_handover
 
 app = typer.Typer(
     help="Change the members or clients of a running committee. A change takes effect once a "
@@ -140,8 +141,6 @@ def _member_id(text: str) -> int | None:
 def _approve(change: Change, path: Path, timeout: float, as_json: bool) -> None:
     config, attach = pbftnet.load_config(path), None
     if is_on_chain(config) and change.changes_members:
-        from pbftnet_chain import sign_handover
-
         attach = partial(sign_handover, config)
     approval, current = asyncio.run(pbftnet.approve_change(config, change, attach, timeout))
     if approval.done:
@@ -181,7 +180,6 @@ def _next_steps(change: Change) -> list[str]:
 
 
 async def _fund(config: Config, member: Member) -> str | None:
-    from pbftnet_chain import ChainError, open_meta
 
     try:
         async with open_meta(config) as meta:

@@ -15,6 +15,7 @@ from pbftnet.monitor import DEFAULT_METRICS
 from pbftnet.storage.folder import lock_data_folder
 from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption, is_on_chain
+lazy from pbftnet_chain import anchor, vet_approval
 
 LevelOption = Annotated[Level, typer.Option(help="The least that is logged.")]
 LogJsonOption = Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")]
@@ -49,8 +50,6 @@ def node(
     application = pbftnet.load_application(app or loaded.app)
     daemon = pbftnet.Daemon(loaded, id, application, metrics=None if metrics == "off" else metrics)
     if is_on_chain(loaded):
-        from pbftnet_chain import anchor, vet_approval
-
         daemon = replace(daemon, beside=[anchor], vet_approval=vet_approval(loaded))
     daemon.run()
 

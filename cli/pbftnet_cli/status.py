@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console, Group
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
+lazy from rich.live import Live
 
 import pbftnet
 from pbftnet import Config, Member, Survey
@@ -23,6 +23,7 @@ from pbftnet_cli.options import (
     TimeoutOption,
     is_on_chain,
 )
+lazy from pbftnet_chain import open_meta
 
 NO_QUORUM = 1
 NOT_WHOLE = 5
@@ -122,12 +123,10 @@ def _summarise_evidence(evidence: Evidence) -> Summary:
 
 async def _chain_view(config: Config) -> Summary:
     try:
-        from pbftnet_chain import open_meta
-    except ModuleNotFoundError:
-        return {"error": "the `chain` extra is not installed"}
-    try:
         async with asyncio.timeout(_CHAIN_TIMEOUT_S), open_meta(config) as meta:
             seen = await meta.view(confirmed=False)
+    except ModuleNotFoundError:
+        return {"error": "the `chain` extra is not installed"}
     except (pbftnet.PbftnetError, TimeoutError) as error:
         return {"error": str(error) or f"no answer within {_CHAIN_TIMEOUT_S:g} s"}
     epoch, members = seen.committee.epoch, list(seen.committee.by_id)

@@ -13,6 +13,10 @@ from pbftnet_chain import format_amount
 from pbftnet_cli.chain_options import KeyOption, TaskArgument, report, unlock
 from pbftnet_cli.main import one_line
 from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
+lazy from pbftnet_learner.datasets import load_dataset
+lazy from pbftnet_learner.models import build_model
+lazy from pbftnet_learner.trainer.torch_learner import Classifier
+lazy from pbftnet_learner.training import Recipe
 
 
 class _Progress(logging.Handler):
@@ -53,11 +57,6 @@ def train(
     committee, trainer = pbftnet.load_config(config), unlock(key)
     chosen: object
     if dataset is not None:
-        from pbftnet_learner.datasets import load_dataset
-        from pbftnet_learner.models import build_model
-        from pbftnet_learner.trainer.torch_learner import Classifier
-        from pbftnet_learner.training import Recipe
-
         data = load_dataset(dataset)
         module = build_model(model, data.shape, max(classes or 0, data.classes))
         recipe = Recipe(steps, batch_size, learning_rate)

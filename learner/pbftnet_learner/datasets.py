@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+lazy from PIL import Image, ImageOps
+lazy from sklearn.datasets import load_digits
+lazy from torchvision import datasets
+lazy from torchvision.datasets.folder import is_image_file
 
 import pbftnet
 
@@ -32,7 +36,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: torch.Tensor | slice) -> "Examples":
+    def __getitem__(self, index: torch.Tensor | slice) -> Examples:
         return Examples(self.inputs[index], self.labels[index])
 
     def features(self) -> torch.Tensor:
@@ -73,7 +77,6 @@ def load_dataset(source: str | Path) -> Dataset:
 
 
 def _digits() -> _Arrays:
-    from sklearn.datasets import load_digits
 
     digits = load_digits()
     return np.rint(digits.images * (255 / 16)).astype(np.uint8), digits.target
@@ -113,8 +116,6 @@ def _idx(path: Path) -> NDArray[np.uint8]:
 
 
 def _image_folder(path: Path) -> _Arrays:
-    from PIL import Image, ImageOps
-    from torchvision.datasets.folder import is_image_file
 
     files = sorted(
         file
@@ -131,7 +132,6 @@ def _image_folder(path: Path) -> _Arrays:
 
 
 def _torchvision(name: str) -> list[_Arrays]:
-    from torchvision import datasets
 
     known = {known.lower(): known for known in datasets.__all__ if known[0].isupper()}
     if (key := name.lower().replace("-", "").replace("_", "")) not in known:

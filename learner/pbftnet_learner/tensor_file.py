@@ -8,7 +8,7 @@ import math
 import mmap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -22,7 +22,6 @@ MAX_HEADER_BYTES = 16 << 20
 
 Tensors = Mapping[str, NDArray[Any]]
 Buffer = bytes | mmap.mmap
-_Label = TypeVar("_Label")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 
 _DTYPES = {
@@ -65,7 +64,7 @@ def open_buffer(source: bytes | Path) -> Buffer:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def unpack(data: Buffer, label_type: type[_Label]) -> tuple[Tensors, _Label]:
+def unpack[Label](data: Buffer, label_type: type[Label]) -> tuple[Tensors, Label]:
     """Read-only views of the tensors, and the label that `pack` was given."""
     start = 8 + int.from_bytes(data[:8], "little")
     if data[8:9] != b"{" or start > MAX_HEADER_BYTES:
@@ -75,7 +74,7 @@ def unpack(data: Buffer, label_type: type[_Label]) -> tuple[Tensors, _Label]:
     try:
         entries = msgspec.json.decode(data[8:start], type=dict[str, _Entry])
         label = msgspec.json.decode(entries.pop("__metadata__", _Entry()).pbftnet, type=label_type)
-    except (msgspec.DecodeError, UnicodeError):
+    except msgspec.DecodeError, UnicodeError:
         raise BadFile(f"the file's header is not that of pbftnet's format {FORMAT}") from None
 
     tensors = {}

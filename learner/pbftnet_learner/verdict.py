@@ -50,7 +50,7 @@ class Verdict(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self, order="sorted")
 
     @staticmethod
-    def from_bytes(data: bytes) -> "Verdict":
+    def from_bytes(data: bytes) -> Verdict:
         return msgspec.json.decode(data, type=Verdict)
 
 

@@ -56,7 +56,7 @@ class VerdictFile(msgspec.Struct, frozen=True):
     @staticmethod
     async def fetch(
         store: ModelStore, cid: str, *, timeout: float = 60, pin: bool = False
-    ) -> "VerdictFile":
+    ) -> VerdictFile:
         data = await store.get(cid, max_bytes=_MAX_BYTES, timeout=timeout, pin=pin)
         try:
             return msgspec.json.decode(data, type=VerdictFile)

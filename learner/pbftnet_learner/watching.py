@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import pbftnet
 from pbftnet_chain import Phase, RoundStatus, Task
 
 log = logging.getLogger("pbftnet.learner")
 
-Result = TypeVar("Result")
 _RETRY_S = 0.5
 _LONGEST_RETRY_S = 5.0
 
@@ -73,7 +72,7 @@ async def running(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         await asyncio.wait([task])
 
 
-async def persevere(
+async def persevere[Result](
     action: Callable[[], Awaitable[Result]],
     doing: str,
     passing: tuple[type[Exception], ...] = (Exception,),

@@ -3,28 +3,25 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
+lazy from torch import nn
 
 import pbftnet
 from pbftnet_chain.stores import MAX_FILE_BYTES
 from pbftnet_learner.model_file import Model, encode_model, read_model
 from pbftnet_learner.tensor_file import BadFile, Tensors
-
-if TYPE_CHECKING:
-    from torch import nn
+lazy from pbftnet_learner.models import encode_module
 
 
 def save_weights(
-    model: "nn.Module | Tensors | Sequence[NDArray[Any]]", path: str | os.PathLike[str]
+    model: nn.Module | Tensors | Sequence[NDArray[Any]], path: str | os.PathLike[str]
 ) -> None:
     """Write a task's `weights` from a PyTorch module, named arrays, or a Flower parameter list."""
     if hasattr(model, "state_dict"):
-        from pbftnet_learner.models import encode_module
-
         data = encode_module(model)  # type: ignore[arg-type]
     else:
         named = model.items() if isinstance(model, Mapping) else enumerate(model)
@@ -43,7 +40,7 @@ def read_base(data: bytes) -> Model:
         pass
     try:
         tensors = safetensors.numpy.load(data)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+    except safetensors.SafetensorError, KeyError, TypeError, ValueError:
         raise BadFile(
             "the model is not a safetensors file of NumPy's types; write it with save_weights"
         ) from None

@@ -4,15 +4,13 @@ import asyncio
 import logging
 import socket
 from collections import Counter
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 from pbftnet.addresses import Address
 from pbftnet.errors import ProtocolError
 from pbftnet.p2p import multistream, noise, yamux
 from pbftnet.p2p.framing import Steps
-
-if TYPE_CHECKING:
-    from pbftnet.p2p.identity import Identity
+from pbftnet.p2p.identity import Identity
 
 HANDSHAKE_TIMEOUT_S = 10.0
 DEAD_PEER_TIMEOUT_S = 6
@@ -36,11 +34,11 @@ log = logging.getLogger(__name__)
 class Owner(Protocol):
     """The listener or dialer that a connection reports to."""
 
-    def connected(self, connection: "Connection") -> None: ...
-    def admit(self, connection: "Connection", peer: bytes) -> bool: ...
-    def upgraded(self, connection: "Connection") -> None: ...
-    def channel_opened(self, connection: "Connection", channel: yamux.Channel) -> None: ...
-    def lost(self, connection: "Connection") -> None: ...
+    def connected(self, connection: Connection) -> None: ...
+    def admit(self, connection: Connection, peer: bytes) -> bool: ...
+    def upgraded(self, connection: Connection) -> None: ...
+    def channel_opened(self, connection: Connection, channel: yamux.Channel) -> None: ...
+    def lost(self, connection: Connection) -> None: ...
 
 
 class Connection(asyncio.Protocol):
@@ -51,7 +49,7 @@ class Connection(asyncio.Protocol):
     _deadline: asyncio.TimerHandle
 
     def __init__(
-        self, owner: Owner, identity: "Identity", counters: Counter[str], *, initiator: bool
+        self, owner: Owner, identity: Identity, counters: Counter[str], *, initiator: bool
     ) -> None:
         self.peer = b""
         self.failure = ""
@@ -118,7 +116,7 @@ class Connection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.resume_reading()
 
-    def _upgrade_steps(self, identity: "Identity") -> Steps[None]:
+    def _upgrade_steps(self, identity: Identity) -> Steps[None]:
         inbox, write = self._inbox, self._write_unencrypted
         yield from self._agree(inbox, write, noise.PROTOCOL)
         records = yield from noise.shake_hands(

@@ -3,15 +3,12 @@
 from collections.abc import Generator
 from functools import lru_cache
 from io import BytesIO
-from typing import TypeAlias, TypeVar
 
 import varint
 
 from pbftnet.errors import ProtocolError
 
-T = TypeVar("T")
-
-Steps: TypeAlias = Generator[None, None, T]
+type Steps[T] = Generator[None, None, T]
 """A dialogue with no I/O of its own. It yields when its inbox, a bytearray, needs more bytes."""
 
 MAX_PREFIX_BYTES = 4

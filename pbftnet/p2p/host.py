@@ -7,6 +7,7 @@ from types import MappingProxyType
 from pbftnet.addresses import parse_address
 from pbftnet.keys import Key
 from pbftnet.p2p.dialer import Dial
+from pbftnet.p2p.identity import Identity
 from pbftnet.p2p.listener import MAX_HANDSHAKES, Listener
 from pbftnet.p2p.services import Handlers, Services
 from pbftnet.p2p.stream import Stream
@@ -29,7 +30,6 @@ class Host:
         allow: Callable[[bytes], bool] = nobody,
         handlers: Handlers = MappingProxyType({}),
     ) -> None:
-        from pbftnet.p2p.identity import Identity  # Slow, so not before it is needed.
 
         self._services = Services(Identity(key))
         self._listener = Listener(self._services, allow, handlers)

@@ -1,24 +1,18 @@
-"""Who a host is, in libp2p's protobufs. This is the one module that imports py-libp2p.
-
-That import is slow and large, so this module is loaded only when the first `Host` is made.
-"""
+"""Who a host is, and how it proves that to its peers."""
 
 import os
 from collections.abc import Iterable
-from importlib.metadata import version
+lazy from importlib.metadata import version
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from google.protobuf.message import DecodeError
-from libp2p.crypto.pb.crypto_pb2 import KeyType, PublicKey
-from libp2p.identity.identify.pb.identify_pb2 import Identify
-from libp2p.security.noise.pb.noise_pb2 import NoiseHandshakePayload
 from multiaddr import Multiaddr
 
 from pbftnet.errors import ProtocolError
 from pbftnet.keys import Key, verify
+from pbftnet.p2p.protobufs import ED25519, Identify, NoiseHandshakePayload, PublicKey
 
 SIGNED_PREFIX = b"noise-libp2p-static-key:"
-AGENT = f"pbftnet/{version('pbftnet')}"
 
 
 class Identity:
@@ -27,7 +21,7 @@ class Identity:
     def __init__(self, key: Key) -> None:
         self.noise_secret = os.urandom(32)
         noise_key = X25519PrivateKey.from_private_bytes(self.noise_secret).public_key()
-        self._key = PublicKey(key_type=KeyType.Ed25519, data=key.public_key).SerializeToString()
+        self._key = PublicKey(key_type=ED25519, data=key.public_key).SerializeToString()
         self.handshake_payload: bytes = NoiseHandshakePayload(
             identity_key=self._key,
             identity_sig=key.sign(SIGNED_PREFIX + noise_key.public_bytes_raw()),
@@ -41,19 +35,20 @@ class Identity:
             key = PublicKey.FromString(payload.identity_key)
         except DecodeError as error:
             raise ProtocolError("the handshake payload is malformed") from error
-        if key.key_type != KeyType.Ed25519:
+        if key.key_type != ED25519:
             raise ProtocolError("the peer's key is not Ed25519")
         if not verify(key.data, SIGNED_PREFIX + noise_key, payload.identity_sig):
             raise ProtocolError("the handshake's signature is wrong")
-        return key.data
+        return bytes(key.data)
 
     def describe(self, addresses: Iterable[str], protocols: Iterable[str], seen_at: str) -> bytes:
         """The answer to identify."""
-        return Identify(
+        answer: bytes = Identify(
             protocol_version="ipfs/0.1.0",
-            agent_version=AGENT,
+            agent_version=f"pbftnet/{version('pbftnet')}",
             public_key=self._key,
             listen_addrs=[Multiaddr(address).to_bytes() for address in addresses],
             observed_addr=Multiaddr(seen_at).to_bytes(),
             protocols=protocols,
         ).SerializeToString()
+        return answer

@@ -1,7 +1,6 @@
 """Inbound connections: who gets in, and how many."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from pbftnet.p2p.connection import Connection
 from pbftnet.p2p.services import Handlers, Services
@@ -9,8 +8,6 @@ from pbftnet.p2p.yamux import Channel
 
 MAX_HANDSHAKES = 512
 MAX_CONNECTIONS_PER_KEY = 1024
-
-Group = TypeVar("Group")
 
 
 class Listener:
@@ -65,7 +62,9 @@ class Listener:
                     connection.close()
 
 
-def _discard(groups: dict[Group, list[Connection]], group: Group, connection: Connection) -> None:
+def _discard[Group](
+    groups: dict[Group, list[Connection]], group: Group, connection: Connection
+) -> None:
     if connection in groups.get(group, ()):
         groups[group].remove(connection)
         if not groups[group]:

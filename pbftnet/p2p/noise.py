@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from struct import Struct
-from typing import TYPE_CHECKING
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
@@ -11,10 +10,8 @@ from noise.exceptions import NoiseValueError
 
 from pbftnet.errors import ProtocolError
 from pbftnet.p2p.framing import Steps, take
+from pbftnet.p2p.identity import Identity
 from pbftnet.p2p.multistream import Write
-
-if TYPE_CHECKING:
-    from pbftnet.p2p.identity import Identity
 
 PROTOCOL = "/noise"
 SUITE = b"Noise_XX_25519_ChaChaPoly_SHA256"
@@ -65,7 +62,7 @@ class Records:
 def shake_hands(
     inbox: bytearray,
     write: Write,
-    identity: "Identity",
+    identity: Identity,
     *,
     initiator: bool,
     admit: Callable[[bytes], bool],

@@ -2,31 +2,27 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakValueDictionary
 
 from pbftnet.errors import ProtocolError
 from pbftnet.p2p import multistream
 from pbftnet.p2p.connection import Connection, Owner
 from pbftnet.p2p.framing import Steps, length_prefix
+from pbftnet.p2p.identity import Identity
 from pbftnet.p2p.stream import Allowance, Stream
 from pbftnet.p2p.yamux import Channel
-
-if TYPE_CHECKING:
-    from pbftnet.p2p.identity import Identity
 
 IDENTIFY = "/ipfs/id/1.0.0"
 PING = "/ipfs/ping/1.0.0"
 MAX_UNREAD_ECHO_BYTES = 4096
 
 Handlers = Mapping[str, Callable[[Stream], None]]
-T = TypeVar("T")
 
 
 class Services:
     """The part of a host that its inbound and outbound connections share."""
 
-    def __init__(self, identity: "Identity") -> None:
+    def __init__(self, identity: Identity) -> None:
         self.counters: Counter[str] = Counter()
         self.addresses: list[str] = []
         self.connections: set[Connection] = set()
@@ -63,7 +59,7 @@ class Services:
         inbox = bytearray()
         self.negotiate(channel, inbox, multistream.choose(inbox, channel.write, protocols), run)
 
-    def negotiate(
+    def negotiate[T](
         self, channel: Channel, inbox: bytearray, steps: Steps[T], then: Callable[[T], None]
     ) -> None:
         """Run `steps` on the channel's first bytes. `then` sets the reader of the rest."""

@@ -31,8 +31,8 @@ class Carrier(Protocol):
 
     def write(self, frame: bytes) -> None: ...
     def write_control(self, frame: bytes) -> None: ...
-    def channel_opened(self, channel: "Channel") -> None: ...
-    def channel_removed(self, channel: "Channel") -> None: ...
+    def channel_opened(self, channel: Channel) -> None: ...
+    def channel_removed(self, channel: Channel) -> None: ...
 
 
 def _ignore(*_: object) -> None:
@@ -49,7 +49,7 @@ class Session:
         # The frame whose payload is still arriving: its channel, flags and missing bytes.
         self._frame: tuple[Channel | None, int, int] | None = None
 
-    def open(self) -> "Channel":
+    def open(self) -> Channel:
         channel = self.channels[self._next_id] = Channel(self, self._next_id)
         self._next_id += 2
         self.signal(WINDOW_UPDATE, SYN, channel.id)
@@ -106,7 +106,7 @@ class Session:
         if self._requests > MAX_REQUESTS_PER_S:
             raise ProtocolError("the peer floods the connection with pings or new streams")
 
-    def _accept(self, id: int) -> "Channel | None":
+    def _accept(self, id: int) -> Channel | None:
         self._count_request()
         if not id or id % 2 == self._next_id % 2 or id in self.channels:
             raise ProtocolError("the peer opened a yamux stream with a wrong id")

@@ -72,7 +72,7 @@ class Bundle(Wire, tag=20, dict=True):
         hasher = blake3(encode(structs.astuple(self)[:-3]))
         return hasher.update(self.body).digest()
 
-    def signed(self, committee: bytes, signer: Signer, keys: Mapping[int, bytes] = {}) -> "Bundle":
+    def signed(self, committee: bytes, signer: Signer, keys: Mapping[int, bytes] = {}) -> Bundle:
         """`keys` are those that the session has given each member."""
         tags = {member: self._tag(key) for member, key in keys.items()}
         return structs.replace(self, signature=signer.sign(self._statement(committee)), tags=tags)

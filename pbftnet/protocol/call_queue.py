@@ -23,13 +23,13 @@ class Calls:
     keys: dict[int, str] = field(default_factory=dict)
     size: int = 0
 
-    def only(self, positions: Sequence[int]) -> "Calls":
+    def only(self, positions: Sequence[int]) -> Calls:
         keys = {new: self.keys[old] for new, old in enumerate(positions) if old in self.keys}
         tokens = [self.tokens[i] for i in positions]
         requests = [self.requests[i] for i in positions]
         return Calls(self.mode, self.endorsement, tokens, requests, keys, sum(map(len, requests)))
 
-    def without_first(self, count: int) -> "Calls":
+    def without_first(self, count: int) -> Calls:
         return self.only(range(count, len(self.tokens)))
 
 

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from pbftnet.protocol.committee import Committee
 from pbftnet.protocol.encoding import Count, Digest, Signature, Wire
@@ -51,9 +51,6 @@ class Certificate(Wire):
     signatures: tuple[tuple[Count, Signature], ...]
 
 
-V = TypeVar("V", bound=Vote)
-
-
 def statement(
     committee: bytes, kind: Kind, epoch: int, view: int, sequence: int, digest: bytes
 ) -> bytes:
@@ -70,7 +67,9 @@ class Notary:
         # A view change shows the same signatures many times over.
         self._verified: set[tuple[int, bytes, bytes]] = set()
 
-    def sign(self, kind: type[V], view: int, sequence: int, digest: bytes, *content: Any) -> V:
+    def sign[V: Vote](
+        self, kind: type[V], view: int, sequence: int, digest: bytes, *content: Any
+    ) -> V:
         committee = self.committee
         signer = committee.by_key[self._signer.public_key].id
         data = statement(committee.id, kind.kind, committee.epoch, view, sequence, digest)
@@ -112,7 +111,7 @@ class Notary:
         self._verified.add(signed)
 
 
-class Tally(Generic[V]):
+class Tally[V: Vote]:
     """Each member's latest vote on one question.
 
     A vote comes from its signer's own stream, so its signature is checked only when it would

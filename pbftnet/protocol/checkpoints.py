@@ -9,7 +9,7 @@ from pbftnet.protocol.messages import Checkpoint, Stable
 class Checkpoints:
     """The votes of one epoch."""
 
-    def __init__(self, id: int, notary: Notary, limits: Limits, audit: "Audit") -> None:
+    def __init__(self, id: int, notary: Notary, limits: Limits, audit: Audit) -> None:
         self._id = id
         self._notary = notary
         self._limits = limits

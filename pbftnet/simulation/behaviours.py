@@ -6,7 +6,7 @@ The simulator and the benchmark both use these. A production node has no way to 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
@@ -18,8 +18,6 @@ from pbftnet.protocol.encoding import Wire
 from pbftnet.protocol.outbox import Destination
 from pbftnet.protocol.values import join_values, new_encoder
 from pbftnet.protocol.view_change import new_view_digest, view_change_digest
-
-V = TypeVar("V", bound=Vote)
 
 
 class Send(NamedTuple):
@@ -46,7 +44,7 @@ class Behaviour:
         yield Send(to, message)
 
 
-def signed_again(driver: Driver, vote: V, **changes: object) -> V:
+def signed_again[V: Vote](driver: Driver, vote: V, **changes: object) -> V:
     """An altered vote under this replica's true signature."""
     _, view, sequence, digest, _, _, *content = astuple(replace(vote, **changes))
     if driver.id not in driver.epochs.current.by_id:

@@ -26,7 +26,7 @@ _DECLINED = m.Failure(m.Cause.NOT_ENDORSED, "")
 
 
 class SimulatedClient:
-    def __init__(self, cluster: "Simulation", label: str, signer: Signer) -> None:
+    def __init__(self, cluster: Simulation, label: str, signer: Signer) -> None:
         self._cluster = cluster
         self._world = cluster.world
         self._signer = signer

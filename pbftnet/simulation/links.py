@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Links:
-    def __init__(self, cluster: "Simulation") -> None:
+    def __init__(self, cluster: Simulation) -> None:
         self._cluster = cluster
         self._world = cluster.world
         self._peers: dict[SimulatedNode, dict[int, SimulatedNode]] = {}

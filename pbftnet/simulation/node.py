@@ -29,7 +29,7 @@ class SimulatedNode:
     driver: Driver
     app: Any
 
-    def __init__(self, cluster: "Simulation", id: int, signer: Signer, origin: Origin) -> None:
+    def __init__(self, cluster: Simulation, id: int, signer: Signer, origin: Origin) -> None:
         self._cluster = cluster
         self._world = cluster.world
         self.id = id

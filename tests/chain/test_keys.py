@@ -81,3 +81,18 @@ def test_amounts_are_exact():
     for wrong in (0.5, 1e18, True, -1, "0.5", "1,5 ether", "1 dollar"):
         with pytest.raises(ValueError, match="wei"):
             parse_amount(wrong)
+
+
+def test_keys_sign_as_eth_keys_does_but_never_through_its_python_arithmetic(monkeypatch):
+    secret, digests = bytes(range(32)), [bytes([n]) * 32 for n in range(16)]
+    fields = {"nonce": 0, "gas": 21_000, "gasPrice": 1, "value": 1, "chainId": 1}
+    usual = Account.from_key(secret)
+    signatures = [bytes(usual.unsafe_sign_hash(digest).signature) for digest in digests]
+    transaction = bytes(usual.sign_transaction(fields).raw_transaction)
+    assert {signature[64] for signature in signatures} == {27, 28}
+    for name in ("ecdsa_raw_sign", "private_key_to_public_key"):
+        monkeypatch.delattr(f"eth_keys.backends.native.main.{name}")
+    key = ChainKey(secret)
+    assert key.address == usual.address
+    assert [key.sign(digest) for digest in digests] == signatures
+    assert key.sign_transaction(fields) == transaction

@@ -1,6 +1,5 @@
 """Four hosts, as network namespaces on a bridge of their own."""
 
-import ctypes
 import os
 import secrets
 import subprocess
@@ -43,18 +42,13 @@ def hosts(privileged):
             script = f"address add 192.0.2.{id + 1}/24 dev eth0\nlink set eth0 up\nlink set lo up"
             sh("ip", "-n", name, "-batch", "-", text=script)
         with Path("/run/netns", hub).open() as namespace:
-            enter(namespace.fileno())
+            os.setns(namespace.fileno())
         yield names
     finally:
-        enter(own)
+        os.setns(own)
         os.close(own)
         for name in (*names, hub):
             subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
-def enter(namespace):
-    # os.setns came with Python 3.12.
-    assert ctypes.CDLL(None).setns(namespace, 0) == 0
 
 
 async def test_cutting_off_the_primary_and_healing_the_cut_loses_nothing(hosts, tmp_path):

@@ -37,12 +37,12 @@ async def test_a_stock_host_that_follows_the_format_document_gets_a_request_exec
     async with stock_host(key) as host:
         for member in committee.members[:2]:
             await host.connect(member.address, member.public_key)
-            assert "/pbftnet/client/1.0.0" in (await host.identify()).protocols
+            assert "/pbftnet/client/1.0.0" in (await host.identify())["protocols"]
             await host.ping()
-            stream = await host.open("/pbftnet/client/1.0.0")
-            await stream.send(msgpack.packb([21, committee.id, 0, SESSION, os.urandom(32)]))
-            await stream.send(msgpack.packb([20, *header, body, signature, {}]))
-            while (message := msgpack.unpackb(await stream.receive()))[0] != 23:
+            await host.open("/pbftnet/client/1.0.0")
+            await host.send(msgpack.packb([21, committee.id, 0, SESSION, os.urandom(32)]))
+            await host.send(msgpack.packb([20, *header, body, signature, {}]))
+            while (message := msgpack.unpackb(await host.receive()))[0] != 23:
                 pass
             replies.append(message)
     assert replies == [[23, 0, [1, msgpack.packb([5]), {}], False]] * 2

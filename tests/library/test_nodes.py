@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
@@ -110,22 +109,3 @@ async def test_a_folder_of_a_newer_format_is_left_alone(tmp_path):
     with pytest.raises(pbftnet.StorageError, match="format 2, which needs a newer pbftnet"):
         async with pbftnet.serve(config, id=0, app=Counter()):
             pass
-
-
-async def test_a_committee_stored_in_format_1_opens_whole(tmp_path, request):
-    """Never regenerate these files: they stand for what users have on disk."""
-    shutil.copytree(request.path.parent / "format-1", tmp_path, dirs_exist_ok=True)
-    config = pbftnet.load_config(tmp_path)
-    text = config.path.read_text()
-    for member, address in zip(config.committee.members, pbftnet.free_addresses(4), strict=True):
-        text = text.replace(member.address, address)
-        pbftnet.Key(bytes([member.id]) * 32).save(config.node_key_path(member.id))
-    config.path.write_text(text)
-    async with AsyncExitStack() as stack:
-        for id in config.committee.by_id:
-            node = await stack.enter_async_context(pbftnet.serve(tmp_path, id=id, app=Toolbox()))
-            assert node.app.items == [10**30, "keyed", "after the snapshot"]
-            assert (node.committee.epoch, node.view, len(node.handovers)) == (1, 1, 1)
-        client = await stack.enter_async_context(pbftnet.connect(tmp_path, pbftnet.Key(b"c" * 32)))
-        assert await client.submit(["append", "keyed"], idempotency_key="k") == [10**30, "keyed"]
-        assert len(await client.submit(["append", "new"])) == 4

@@ -5,9 +5,9 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
+from google.protobuf.internal.encoder import _VarintBytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from libp2p.utils.varint import encode_varint_prefixed
 from nacl.bindings import (
     crypto_aead_chacha20poly1305_ietf_decrypt as sodium_decrypt,
 )
@@ -28,6 +28,10 @@ payloads = st.lists(
 )
 cuts = st.lists(st.integers(0, 60) | st.integers(0, 200_000), max_size=12)
 OUT, IN = bytes(range(32)), bytes(range(32, 64))
+
+
+def encode_varint_prefixed(message):
+    return _VarintBytes(len(message)) + message
 
 
 def cut(data, places):

@@ -26,8 +26,8 @@ async def assert_echoes(stream):
     assert await inbox.first(1) == [b"hello"]
 
 
-def test_importing_the_library_does_not_import_libp2p():
-    check = "import sys, pbftnet, pbftnet.p2p; sys.exit('libp2p' in sys.modules)"
+def test_a_client_imports_nothing_that_only_a_node_needs():
+    check = "import sys, pbftnet; pbftnet.connect; sys.exit('prometheus_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

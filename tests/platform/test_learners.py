@@ -1,5 +1,7 @@
 """PyTorch modules and Flower clients, as learners and as a publisher's weights."""
 
+import importlib
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -70,8 +72,9 @@ def test_tied_and_bfloat16_weights_can_be_published(tmp_path):
         read_base(safetensors.torch.save({"w": torch.ones(2).bfloat16()}))
 
 
+@pytest.mark.flower
 def test_a_flower_client_gets_its_parameters_in_order_and_its_config(tmp_path):
-    flower = pytest.importorskip("flwr.client")
+    flower = importlib.import_module("flwr.client")
     arrays = [np.full(size, 1.0) for size in range(1, 13)]
 
     class Doubler(flower.NumPyClient):

@@ -37,9 +37,9 @@ def test_the_page_quotes_the_examples():
     assert len(quoted) == 3 and all(any(block in text for text in files) for block in quoted)
 
 
+@pytest.mark.flower
 @pytest.mark.timeout(900)
 async def test_a_torch_loop_and_a_flower_client_train_the_publishers_model(tmp_path):
-    pytest.importorskip("flwr")
     port, folder = free_ports_in_a_row(5), shutil.copytree(EXAMPLES, tmp_path / "mon modèle")
     ports = {"7400": str(port), "8545": str(port + 4)}
     script = re.sub("7400|8545", lambda found: ports[found[0]], "".join(blocks("sh")))

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pbftnet_bench.demo.stage import Stage, open_stage
 from pbftnet_learner.rules import builtin_rule
 from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import Watch, watch_task
-
-if TYPE_CHECKING:
-    from pbftnet_bench.demo.cast import Cast
+lazy from pbftnet_bench.demo.cast import Cast
 
 Tell = Callable[[str], object]
 
@@ -71,13 +69,12 @@ async def play(script: Script, tell: Tell) -> dict[str, Any]:
     }
 
 
-def _assemble_cast(script: Script) -> "Cast":
-    from pbftnet_bench.demo.cast import Cast
+def _assemble_cast(script: Script) -> Cast:
 
     return Cast(script.dataset, script.model, script.seed)
 
 
-async def _review_rounds(stage: Stage, watch: Watch, cast: "Cast", tell: Tell) -> None:
+async def _review_rounds(stage: Stage, watch: Watch, cast: Cast, tell: Tell) -> None:
     """Every figure comes from the contract's log and the files that it names."""
     task = watch.task
     while len(cast.rounds) < task.settings.rounds:

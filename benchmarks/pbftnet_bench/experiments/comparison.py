@@ -10,6 +10,7 @@ import msgspec
 from pbftnet_bench.experiments.results import Round, Settings, summarize
 from pbftnet_bench.experiments.roster import ROSTER
 from pbftnet_bench.experiments.runner import Experiment, prepare_dataset
+lazy from pbftnet_bench.experiments.plots import plot_runs
 
 
 def compare(
@@ -32,7 +33,6 @@ def compare(
 
 
 def _report(settings: Settings, runs: dict[str, list[Round]], folder: Path) -> None:
-    from pbftnet_bench.experiments.plots import plot_runs
 
     results = {rule: {**summarize(rounds), "rounds": rounds} for rule, rounds in runs.items()}
     (folder / "results.json").write_text(json.dumps(msgspec.to_builtins(results), indent=1))

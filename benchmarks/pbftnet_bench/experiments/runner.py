@@ -45,7 +45,7 @@ class Progress(msgspec.Struct):
             raise pbftnet.ConfigError(f"cannot save progress to {path}: {error}") from error
 
     @staticmethod
-    def load(path: Path) -> "Progress":
+    def load(path: Path) -> Progress:
         try:
             return msgspec.msgpack.decode(path.read_bytes(), type=Progress)
         except (OSError, msgspec.DecodeError) as error:

@@ -92,7 +92,7 @@ class Methods:
             for log in _logs(block)
             if _matches(log["address"], query.get("address"))
             and len(log["topics"]) >= len(query.get("topics") or [])
-            and all(map(_matches, log["topics"], query.get("topics") or []))
+            and all(map(_matches, log["topics"], query.get("topics") or [], strict=False))
         ]
 
     def set_balance(self, address: str, wei: str) -> None:

@@ -26,7 +26,7 @@ async def run_devnet(port: int = 0, host: str = "127.0.0.1") -> AsyncIterator[st
     async def handle(request: web.Request) -> web.Response:
         try:
             body = json.loads(await request.read())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return web.json_response(_error(None, -32700, "parse error"))
         if isinstance(body, list) and body:
             return web.json_response([_answer(methods, call) for call in body])

@@ -5,7 +5,7 @@ The chain says which round is due. The docket only holds what members must agree
 
 import hashlib
 from collections import Counter
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,7 +21,6 @@ WITHHELD = "the file was not published in time"
 _Name = Annotated[str, Meta(max_length=64)]
 _Digest = Annotated[bytes, Meta(max_length=32)]
 _Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
-_Value = TypeVar("_Value")
 
 
 class Subject(Struct, frozen=True):
@@ -156,11 +155,11 @@ def _refusals(lists: list[Holdings], f: int) -> dict[str, str]:
     return refused
 
 
-def _of_members(table: dict[int, _Value], committee: pbftnet.Committee) -> dict[int, _Value]:
+def _of_members[Value](table: dict[int, Value], committee: pbftnet.Committee) -> dict[int, Value]:
     return {id: value for id, value in table.items() if id in committee.by_id}
 
 
-def _put_last(table: dict[str, _Value], task: str, value: _Value) -> None:
+def _put_last[Value](table: dict[str, Value], task: str, value: Value) -> None:
     table.pop(task, None)
     table[task] = value
     if len(table) > MAX_TASKS:

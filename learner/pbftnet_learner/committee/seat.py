@@ -5,14 +5,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import pbftnet
 from pbftnet_chain import ChainKey, Meta, ModelStore
 from pbftnet_learner.committee.desk import Desk
 from pbftnet_learner.committee.shelf import Shelf
 
-_Result = TypeVar("_Result")
 _SENDING_TURN_POLLS = 20
 _GLANCE_S = 0.1
 
@@ -32,7 +30,7 @@ class Seat:
         """One member's transaction is enough, so each gives those before it this long."""
         return _SENDING_TURN_POLLS * self.meta.chain.poll_seconds
 
-    async def compute(self, work: Callable[[], _Result]) -> _Result:
+    async def compute[Result](self, work: Callable[[], Result]) -> Result:
         """Off the loop, which must go on voting."""
         return await asyncio.get_running_loop().run_in_executor(self.workers, work)
 

@@ -35,7 +35,7 @@ class Memory(msgspec.Struct, frozen=True):
     format: Literal[1] = 1
 
     @staticmethod
-    def open(state: bytes, model_sketch: Floats) -> "Memory":
+    def open(state: bytes, model_sketch: Floats) -> Memory:
         if state:
             return msgspec.msgpack.decode(state, type=Memory)
         return Memory(pack_floats(model_sketch), pack_floats(model_sketch))

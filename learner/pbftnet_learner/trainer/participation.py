@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pbftnet
 from pbftnet_chain import (
@@ -42,7 +42,6 @@ from pbftnet_learner.watching import Watch, log, persevere, watch_task
 from pbftnet_learner.weights import read_base
 
 PathLike = str | os.PathLike[str]
-_Result = TypeVar("_Result")
 
 _OUTAGES = (ChainUnavailable, RpcError, Unconfirmed, StoreError)
 _OVERTAKEN = {
@@ -190,7 +189,7 @@ class Trainer:
             else:
                 self._on_outcome(outcome)
 
-    async def _call(self, work: Callable[[], _Result]) -> _Result:
+    async def _call[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._executor, work)
 
     def _explained(self, refusal: Reverted) -> pbftnet.PbftnetError:

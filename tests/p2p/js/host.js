@@ -7,16 +7,9 @@ import { generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import { identify } from '@libp2p/identify'
 import { ping } from '@libp2p/ping'
 import { tcp } from '@libp2p/tcp'
+import { lpStream } from '@libp2p/utils'
 import { multiaddr } from '@multiformats/multiaddr'
-import { decode, encode } from 'it-length-prefixed'
 import { createLibp2p } from 'libp2p'
-
-// js-libp2p's dependencies use this, and Node.js has it only from version 22.
-Promise.withResolvers ??= () => {
-  const deferred = {}
-  deferred.promise = new Promise((resolve, reject) => Object.assign(deferred, { resolve, reject }))
-  return deferred
-}
 
 const report = (value) => console.log(JSON.stringify(value))
 const patiently = () => ({ signal: AbortSignal.timeout(60_000) })
@@ -40,23 +33,19 @@ async function examine (connection) {
 }
 
 async function exchange (connection, messages) {
-  const stream = await connection.newStream(protocol, patiently())
-  const echoes = []
-  const { promise: finished, resolve: finish } = Promise.withResolvers()
-  const sending = stream.sink((async function * () {
-    yield * encode(messages)
-    await finished
-  })())
-  for await (const echo of decode(stream.source)) {
-    if (echoes.push(echo.subarray()) === messages.length) finish()
+  const stream = lpStream(await connection.newStream(protocol, patiently()))
+  for (const message of messages) await stream.write(message, patiently())
+  const matches = []
+  for (const message of messages) {
+    matches.push(message.equals((await stream.read(patiently())).subarray()))
   }
-  await sending
-  return echoes.map((echo, index) => messages[index].equals(echo))
+  return matches
 }
 
-await host.handle(protocol, async ({ stream, connection }) => {
+await host.handle(protocol, async (stream, connection) => {
+  const messages = lpStream(stream)
   report(await examine(connection))
-  await stream.sink(encode(decode(stream.source)))
+  while (true) await messages.write(await messages.read())
 })
 report({ address: host.getMultiaddrs()[0].toString().split('/p2p/')[0] })
 
