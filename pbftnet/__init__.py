@@ -1,10 +1,18 @@
 """Byzantine-fault-tolerant replication for asyncio."""
 
-lazy from pbftnet.cards import ClientCard, assemble, create_client, create_member, read_card
-lazy from pbftnet.changes import approve_change, current_config
-lazy from pbftnet.client import Client, connect
-lazy from pbftnet.config import Config, advance_config, load_config, update_config, write_config
-lazy from pbftnet.daemon import Daemon, load_application
+lazy from pbftnet.admin.bootstrap import found_committee, free_addresses, local_members
+lazy from pbftnet.admin.cards import ClientCard, assemble, create_client, create_member, read_card
+lazy from pbftnet.admin.reconfigure import approve_change, current_config
+lazy from pbftnet.admin.status import CommitteeStatus, survey
+lazy from pbftnet.client.client import Client, connect
+lazy from pbftnet.config.file import (
+    Config,
+    advance_config,
+    load_config,
+    update_config,
+    write_config,
+)
+lazy from pbftnet.config.toml_files import read_toml, validate_table
 lazy from pbftnet.errors import (
     ApplicationError,
     Compacted,
@@ -21,15 +29,13 @@ lazy from pbftnet.errors import (
     TooLarge,
 )
 lazy from pbftnet.files import write_atomically
-lazy from pbftnet.founding import found_committee, free_addresses, local_members
 lazy from pbftnet.key_value import KeyValue
 lazy from pbftnet.keys import Key, verify
 lazy from pbftnet.loading import load_object
-lazy from pbftnet.local_cluster import LocalCluster
-lazy from pbftnet.node import Node, serve
-lazy from pbftnet.protocol.application import Application, Context
-lazy from pbftnet.protocol.certificates import Certificate
-lazy from pbftnet.protocol.committee import Committee, Member, quorum_size
+lazy from pbftnet.local.cluster import LocalCluster
+lazy from pbftnet.local.supervisor import Child, Supervisor
+lazy from pbftnet.node.daemon import Daemon, load_application
+lazy from pbftnet.node.node import Node, serve
 lazy from pbftnet.protocol.events import (
     EpochStarted,
     Equivocated,
@@ -39,12 +45,12 @@ lazy from pbftnet.protocol.events import (
     Restored,
     ViewEntered,
 )
-lazy from pbftnet.protocol.membership import Approval, Change, Handover
-lazy from pbftnet.protocol.messages import Report
+lazy from pbftnet.protocol.execution.application import Application, Context
+lazy from pbftnet.protocol.execution.membership import Approval, Change, Handover
+lazy from pbftnet.protocol.wire.certificates import Certificate
+lazy from pbftnet.protocol.wire.committee import Committee, Member, quorum_size
+lazy from pbftnet.protocol.wire.messages import Report
 lazy from pbftnet.receipts import OrderedRequest, Receipt, verify_receipt
-lazy from pbftnet.supervisor import Child, Supervisor
-lazy from pbftnet.surveys import Survey, survey
-lazy from pbftnet.toml_files import read_toml, validate_table
 
 __all__ = [
     "Application",
@@ -56,6 +62,7 @@ __all__ = [
     "Client",
     "ClientCard",
     "Committee",
+    "CommitteeStatus",
     "Compacted",
     "Config",
     "ConfigError",
@@ -86,7 +93,6 @@ __all__ = [
     "Restored",
     "StorageError",
     "Supervisor",
-    "Survey",
     "TooLarge",
     "ViewEntered",
     "advance_config",

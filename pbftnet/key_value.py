@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from pbftnet.errors import Reject
-from pbftnet.protocol.application import Application, Context
+from pbftnet.protocol.execution.application import Application, Context
 
 _KEYS_PER_CHUNK = 4096
 

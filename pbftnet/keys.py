@@ -7,12 +7,17 @@ from typing import Self
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
+from nacl.bindings import (
+    crypto_sign,
+    crypto_sign_ed25519_sk_to_curve25519,
+    crypto_sign_open,
+    crypto_sign_seed_keypair,
+)
 from nacl.exceptions import BadSignatureError
 
 from pbftnet.errors import ConfigError
 from pbftnet.files import write_atomically
-from pbftnet.protocol.certificates import Signer
+from pbftnet.protocol.wire.certificates import Signer
 
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64
@@ -72,6 +77,10 @@ class Key:
 
     def sign(self, data: bytes) -> bytes:
         return crypto_sign(data, self._secret)[:SIGNATURE_BYTES]
+
+    def exchange_secret(self) -> bytes:
+        """This key as an X25519 secret, which opens what was sealed to its public key."""
+        return crypto_sign_ed25519_sk_to_curve25519(self._secret)
 
     def __repr__(self) -> str:
         return f"<Key {self.public_key.hex()}>"

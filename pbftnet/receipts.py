@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from pbftnet.config import ConfigSource, as_config
+from pbftnet.config.file import ConfigSource, as_config
 from pbftnet.errors import InvalidReceipt
 from pbftnet.keys import Key, signer_of
-from pbftnet.protocol.bundles import Batch, Mode
-from pbftnet.protocol.certificates import Certificate, Kind
-from pbftnet.protocol.encoding import Wire, encode
-from pbftnet.protocol.epochs import Epochs
 from pbftnet.protocol.events import Executed
-from pbftnet.protocol.messages import Stable
-from pbftnet.protocol.values import decode_values
+from pbftnet.protocol.wire.bundles import Batch, Mode
+from pbftnet.protocol.wire.certificates import Certificate, Kind
+from pbftnet.protocol.wire.encoding import Wire, encode
+from pbftnet.protocol.wire.epochs import Epochs
+from pbftnet.protocol.wire.messages import StableCheckpoint
+from pbftnet.protocol.wire.values import decode_values
 
 _HEADER = b"pbftnet/receipt/1\n"
 
@@ -24,7 +24,7 @@ _HEADER = b"pbftnet/receipt/1\n"
 class _Proof(Wire):
     certificate: Certificate
     batch: Batch
-    checkpoints: tuple[Stable, ...]
+    checkpoints: tuple[StableCheckpoint, ...]
     """Those that ended each epoch, oldest first, and then the latest one."""
 
 
@@ -50,7 +50,7 @@ class Receipt:
     """Whether a later checkpoint proves that no change of members voided this slot."""
 
 
-def write_receipt(event: Executed, epochs: Epochs, latest: Stable | None) -> bytes:
+def write_receipt(event: Executed, epochs: Epochs, latest: StableCheckpoint | None) -> bytes:
     epoch = event.certificate.epoch
     known = [*epochs.proofs_since(0), *([latest] if latest else [])]
     by_epoch = {each.certificate.epoch: each for each in known if each.certificate.epoch <= epoch}

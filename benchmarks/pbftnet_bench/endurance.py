@@ -12,15 +12,15 @@ import typer
 import uvloop
 
 from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.messages import CertifiedSnapshot, Chunk, Decisions
-from pbftnet_bench.cluster import Cluster
-from pbftnet_bench.faulty_node import filtered_counter
-from pbftnet_bench.recorder import Recorder
-from pbftnet_bench.report import make_folder, write_json
-from pbftnet_bench.results import Mark, Result
-from pbftnet_bench.run import prepared
-from pbftnet_bench.settings import DEFAULT_FOLDER, Settings
-lazy from pbftnet_bench.plots import plot_timelines, plot_usage
+from pbftnet.protocol.wire.messages import CertifiedSnapshot, Chunk, Decisions
+from pbftnet_bench.harness.cluster import Cluster
+from pbftnet_bench.harness.faulty_node import filtered_counter
+from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.results import Mark, Result
+from pbftnet_bench.harness.run import prepared
+from pbftnet_bench.harness.settings import DEFAULT_FOLDER, Settings
+from pbftnet_bench.reports.files import make_folder, write_json
+lazy from pbftnet_bench.reports.plots import plot_timelines, plot_usage
 
 FolderOption = Annotated[str, typer.Option(help="Where the nodes keep their data.")]
 OutOption = Annotated[Path | None, typer.Option(help="A folder for the JSON and a plot.")]

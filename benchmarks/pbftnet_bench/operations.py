@@ -15,13 +15,13 @@ import uvloop
 
 import pbftnet
 from pbftnet import Change, Member, PbftnetError
-from pbftnet.supervisor import COMMAND
-from pbftnet_bench.audit import agree, compare
-from pbftnet_bench.cluster import temporary_folder
-from pbftnet_bench.load import Load
-from pbftnet_bench.recorder import Recorder
-from pbftnet_bench.settings import DEFAULT_FOLDER
-from pbftnet_bench.workloads import TALLY, by_tag, payload_pool
+from pbftnet.local.supervisor import COMMAND
+from pbftnet_bench.harness.audit import agree, compare
+from pbftnet_bench.harness.cluster import temporary_folder
+from pbftnet_bench.harness.load import Load
+from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.settings import DEFAULT_FOLDER
+from pbftnet_bench.harness.workloads import TALLY, by_tag, payload_pool
 lazy from pbftnet_chain import create_key, member_key_path, open_meta, sign_handover
 
 _POLL_S = 0.05
@@ -60,7 +60,9 @@ class Drill:
         if await self.nodes[id].stop() != 0:
             raise self.nodes[id].failure()
 
-    async def until(self, condition: Callable[[pbftnet.Survey], object]) -> pbftnet.Survey:
+    async def until(
+        self, condition: Callable[[pbftnet.CommitteeStatus], object]
+    ) -> pbftnet.CommitteeStatus:
         deadline = asyncio.get_running_loop().time() + _PATIENCE_S
         while not condition(found := await pbftnet.survey(self.client, timeout=0.5)):
             for node in self.nodes.values():
@@ -72,7 +74,7 @@ class Drill:
             await asyncio.sleep(_POLL_S)
         return found
 
-    async def settle(self) -> pbftnet.Survey:
+    async def settle(self) -> pbftnet.CommitteeStatus:
         """Until every member works, reaches all the others, and has what was executed before."""
         target = (await self.until(lambda found: found.is_whole)).executed
         return await self.until(

@@ -18,10 +18,10 @@ import numpy as np
 
 from pbftnet_bench.demo.stage import Entrant, open_stage
 from pbftnet_chain import Phase
-from pbftnet_learner.model_file import encode_model
-from pbftnet_learner.tensor_file import Tensors
+from pbftnet_learner.formats.container import Tensors
+from pbftnet_learner.formats.model import encode_model
+from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.trainer.learners import Assignment, Learner
-from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import watch_task
 
 _TENSORS = 10

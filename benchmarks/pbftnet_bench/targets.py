@@ -12,13 +12,13 @@ import typer
 import uvloop
 
 import pbftnet
-from pbftnet_bench.faults import FAULTS, WAN_DELAY_S
-from pbftnet_bench.raft_peer import run_pysyncobj
-from pbftnet_bench.report import make_folder, write_report
-from pbftnet_bench.results import PEAK_P99_MS, Result, combine
-from pbftnet_bench.run import run
-from pbftnet_bench.settings import Settings
-from pbftnet_bench.tables import figure, markdown
+from pbftnet_bench.harness.faults import FAULTS, WAN_DELAY_S
+from pbftnet_bench.harness.raft_peer import run_pysyncobj
+from pbftnet_bench.harness.results import PEAK_P99_MS, Result, combine
+from pbftnet_bench.harness.run import run
+from pbftnet_bench.harness.settings import Settings
+from pbftnet_bench.reports.files import make_folder, write_report
+from pbftnet_bench.reports.tables import figure, markdown
 
 Results = Mapping[str, Result]
 

@@ -12,8 +12,18 @@ sys.setrecursionlimit(_recursion_limit)
 # ruff: noqa: E402
 from pbftnet_chain.access import discover, open_meta, open_store
 from pbftnet_chain.anchoring import anchor, sign_handover, vet_approval
-from pbftnet_chain.cid import cid_of
-from pbftnet_chain.client import Chain, open_chain
+from pbftnet_chain.contracts.eip712 import Award, Settlement
+from pbftnet_chain.contracts.meta import ChainView, Meta, ModelRecord, Reputation, Role
+from pbftnet_chain.contracts.rounds import (
+    Funds,
+    Phase,
+    RoundState,
+    RoundStatus,
+    SettledRound,
+    TrainerAccount,
+    Upload,
+)
+from pbftnet_chain.contracts.task import Task
 from pbftnet_chain.deployment import deploy, local_member_keys
 from pbftnet_chain.errors import (
     ChainError,
@@ -26,6 +36,8 @@ from pbftnet_chain.errors import (
     StoreError,
     Unconfirmed,
 )
+from pbftnet_chain.evm.client import Chain, open_chain
+from pbftnet_chain.evm.transactions import Receipt
 from pbftnet_chain.keys import (
     ChainKey,
     PasswordNeeded,
@@ -34,23 +46,11 @@ from pbftnet_chain.keys import (
     member_key_path,
     recover,
 )
-from pbftnet_chain.meta import ChainView, Meta, ModelRecord, Reputation, Role
 from pbftnet_chain.publishing import publish_task, read_model_file, read_task_file
-from pbftnet_chain.rounds import (
-    Funds,
-    Phase,
-    RoundState,
-    RoundStatus,
-    SettledRound,
-    TrainerAccount,
-    Upload,
-)
 from pbftnet_chain.settings import ChainSettings
-from pbftnet_chain.statements import Award, Settlement
-from pbftnet_chain.stores import ModelStore, store_at
-from pbftnet_chain.task import Task
+from pbftnet_chain.stores.cid import cid_of
+from pbftnet_chain.stores.stores import ModelStore, store_at
 from pbftnet_chain.task_settings import MAX_TRAINERS, TaskSettings
-from pbftnet_chain.transactions import Receipt
 from pbftnet_chain.units import ONE, format_amount, parse_address, parse_amount, to_fixed
 
 __all__ = [

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from pbftnet import Config, ConfigError
-from pbftnet_chain.client import open_chain
-from pbftnet_chain.meta import Meta
+from pbftnet_chain.contracts.meta import Meta
+from pbftnet_chain.evm.client import open_chain
 from pbftnet_chain.settings import ChainSettings
-from pbftnet_chain.stores import ModelStore, store_at
+from pbftnet_chain.stores.stores import ModelStore, store_at
 
 
 @contextlib.asynccontextmanager

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from pbftnet import Committee, Config, ConfigError, Executed, Handover, Member, Node, PbftnetError
 from pbftnet_chain.access import open_meta
+from pbftnet_chain.contracts.eip712 import handover_digest
+from pbftnet_chain.contracts.meta import Meta
 from pbftnet_chain.errors import ChainError, Reverted
 from pbftnet_chain.keys import ChainKey, load_member_key, recover
-from pbftnet_chain.meta import Meta
 from pbftnet_chain.settings import ChainSettings
-from pbftnet_chain.statements import handover_digest
 
 # In units of the chain's polling interval.
 RECHECK_POLLS = 30

@@ -1,9 +1,9 @@
 """Putting the committee of a committee file on a chain."""
 
 from pbftnet import Config, ConfigError, load_config, update_config
-from pbftnet_chain.client import Chain, open_chain
+from pbftnet_chain.contracts.meta import Meta
+from pbftnet_chain.evm.client import Chain, open_chain
 from pbftnet_chain.keys import ChainKey, Loader, create_key, load_member_key, member_key_path
-from pbftnet_chain.meta import Meta
 from pbftnet_chain.settings import ChainSettings
 
 

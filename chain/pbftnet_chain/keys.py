@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Self
 
 import eth_keys
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from eth_account import Account
 from eth_keys.exceptions import BadSignature
 from eth_utils import ValidationError
 
 from pbftnet import Config, ConfigError, write_atomically
-from pbftnet_chain.signing import OpenSslBackend
+from pbftnet_chain.evm.signing import OpenSslBackend
 
 FORMAT = 1
 MAX_KEY_FILE_BYTES = 16 * 1024
@@ -78,6 +80,10 @@ class ChainKey:
         """65 bytes: r, s and v. The same digest always gives the same signature."""
         signature: bytes = self._key.sign_msg_hash(digest).to_bytes()
         return signature[:64] + bytes([signature[64] + RECOVERY_OFFSET])
+
+    def derive(self, label: bytes) -> bytes:
+        """32 secret bytes for another purpose, which reveal nothing of this key."""
+        return HKDF(SHA256(), 32, salt=b"pbftnet/derive/1", info=label).derive(self._key.to_bytes())
 
     def sign_transaction(self, fields: dict[str, int | str | bytes]) -> bytes:
         return bytes(Account.sign_transaction(fields, self._key).raw_transaction)

@@ -5,11 +5,11 @@ from pathlib import Path
 import safetensors
 
 from pbftnet import ConfigError, read_toml
-from pbftnet_chain.cid import cid_of
+from pbftnet_chain.contracts.meta import Meta, Role
+from pbftnet_chain.contracts.task import Task
 from pbftnet_chain.keys import ChainKey
-from pbftnet_chain.meta import Meta, Role
-from pbftnet_chain.stores import MAX_FILE_BYTES, ModelStore
-from pbftnet_chain.task import Task
+from pbftnet_chain.stores.cid import cid_of
+from pbftnet_chain.stores.stores import MAX_FILE_BYTES, ModelStore
 from pbftnet_chain.task_settings import TaskSettings, TaskTerms
 
 

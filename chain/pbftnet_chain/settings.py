@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from pbftnet import Config, ConfigError, validate_table
-from pbftnet_chain.stores import is_ipfs
+from pbftnet_chain.stores.stores import is_ipfs
 from pbftnet_chain.units import parse_address
 
 DEFAULT_RPC = "http://127.0.0.1:8545"

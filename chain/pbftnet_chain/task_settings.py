@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from pbftnet_chain.cid import join_cid, split_cid
+from pbftnet_chain.stores.cid import join_cid, split_cid
 from pbftnet_chain.units import ONE, parse_amount, to_fixed
 
 MAX_TRAINERS = 256

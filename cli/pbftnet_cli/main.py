@@ -3,47 +3,17 @@
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated, NamedTuple
+from typing import Annotated
 lazy from importlib.metadata import version
 
 import typer
 
+from pbftnet_cli import apps, chain, committee, learning, testing
+from pbftnet_cli.text import one_line
 lazy from pbftnet import errors
 
-
-class Command(NamedTuple):
-    target: str
-    """`module:attribute` in this package: a command function or a `typer.Typer` group."""
-    summary: str
-    extra: str = "chain"
-    """What to install if the command meets one of OPTIONAL_MODULES missing."""
-
-
-COMMANDS = {
-    "init": Command("committee:init", "Make a committee file and its keys in one folder."),
-    "keygen": Command("committee:keygen", "Make one key, and print the part to share."),
-    "assemble": Command("committee:assemble", "Build a committee file from public parts."),
-    "node": Command("node:node", "Run one node."),
-    "up": Command("node:up", "Run every node of this folder, until Ctrl-C."),
-    "status": Command("status:status", "Show who leads, who lags and who is unreachable."),
-    "kv": Command("kv:app", "Use the default key-value application."),
-    "member": Command("member:app", "Change the members or clients of a running committee."),
-    "verify": Command("verify:verify", "Check a receipt against the committee file, offline."),
-    "bench": Command("bench:bench", "Measure throughput and latency on real nodes.", "all"),
-    "simulate": Command("simulate:simulate", "Run the protocol under seeded faults."),
-    "demo": Command("demo:demo", "Run the whole learning platform on this machine.", "learner"),
-    "experiment": Command("experiment:experiment", "Try a defence against an attack.", "learner"),
-    "devnet": Command("chain:devnet", "Run a local Ethereum chain."),
-    "deploy": Command("chain:deploy", "Put the committee's contracts on the chain."),
-    "admit": Command("chain:admit", "Vote to admit or remove publishers and trainers."),
-    "account": Command("account:app", "Make chain keys, and look at accounts."),
-    "discover": Command("chain:discover", "Write a committee file from the chain."),
-    "task": Command("task:app", "Publish and follow learning tasks."),
-    "train": Command("train:train", "Take part in a task as a trainer.", "learner"),
-    "claim": Command("chain:claim", "Withdraw what an account has earned."),
-    "reputation": Command("chain:reputation", "Show trainers' reputations."),
-    "model": Command("model:app", "Work with a task's models."),
-}
+GROUPS = (committee, apps, testing, chain, learning)
+COMMANDS = {name: command for group in GROUPS for name, command in group.COMMANDS.items()}
 
 OPTIONAL_MODULES = {
     *("aiohttp", "aioipfs", "eth", "eth_abi", "eth_account", "eth_keys"),
@@ -76,16 +46,17 @@ def build_app(chosen: str) -> typer.Typer:
     # Typer's own tracebacks can show local variables, and so keys.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(top_level)
-    for name, command in COMMANDS.items():
-        if name != chosen:
-            app.command(name, help=command.summary)(lambda: None)
-            continue
-        module, attribute = command.target.split(":")
-        loaded = getattr(import_module(f"pbftnet_cli.{module}"), attribute)
-        if isinstance(loaded, typer.Typer):
-            app.add_typer(loaded, name=name, short_help=command.summary, no_args_is_help=True)
-        else:
-            app.command(name, short_help=command.summary)(loaded)
+    for group in GROUPS:
+        for name, command in group.COMMANDS.items():
+            if name != chosen:
+                app.command(name, help=command.summary, rich_help_panel=group.TITLE)(lambda: None)
+                continue
+            module, attribute = command.target.split(":")
+            loaded = getattr(import_module(f"{group.__name__}.{module}"), attribute)
+            if isinstance(loaded, typer.Typer):
+                app.add_typer(loaded, name=name, short_help=command.summary, no_args_is_help=True)
+            else:
+                app.command(name, short_help=command.summary)(loaded)
     return app
 
 
@@ -133,8 +104,3 @@ def explain(error: BaseException, command: str) -> tuple[str, int] | None:
         if isinstance(error, kind):
             return str(error), exit_code
     return None
-
-
-def one_line(text: str) -> str:
-    """Messages quote files and peers, whose control characters must not reach the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pbftnet_learner.exact import Floats, total
+from pbftnet_learner.formats.update import Update
 from pbftnet_learner.geometry import blocks
-from pbftnet_learner.update_file import Update
 
 # Integer factors that add up to this keep every sum of int16 products exact in float64.
 _FACTOR_TOTAL = 2.0**36

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pbftnet_learner.exact import Floats, Mask, quantize, ratio, root, total
-from pbftnet_learner.model_file import Model
-from pbftnet_learner.update_file import Update
+from pbftnet_learner.formats.model import Model
+from pbftnet_learner.formats.update import Update
 
 # A prime, so that folding a matrix into a sketch never lines up with its rows.
 SKETCH_SIZE = 2039

@@ -10,10 +10,10 @@ import numpy as np
 import pbftnet
 from pbftnet_learner.aggregation import median
 from pbftnet_learner.exact import ratio, total
-from pbftnet_learner.model_file import VARIANCE_SUFFIX, Model, encode_model
+from pbftnet_learner.formats.model import VARIANCE_SUFFIX, Model, encode_model
+from pbftnet_learner.formats.update import Update
 from pbftnet_learner.rules import Judgement, Rule, Uploads
 from pbftnet_learner.selection import Offer
-from pbftnet_learner.update_file import Update
 
 # Scores and reputations are integers, and this one stands for 1.
 ONE = 1_000_000

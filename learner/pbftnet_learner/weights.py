@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 lazy from torch import nn
 
 import pbftnet
-from pbftnet_chain.stores import MAX_FILE_BYTES
-from pbftnet_learner.model_file import Model, encode_model, read_model
-from pbftnet_learner.tensor_file import BadFile, Tensors
-lazy from pbftnet_learner.models import encode_module
+from pbftnet_chain.stores.stores import MAX_FILE_BYTES
+from pbftnet_learner.formats.container import BadFile, Tensors
+from pbftnet_learner.formats.model import Model, encode_model, read_model
+lazy from pbftnet_learner.models.networks import encode_module
 
 
 def save_weights(

@@ -1,8 +1,8 @@
 """The libp2p wire on asyncio: TCP, multistream-select, Noise XX, yamux, identify and ping."""
 
-from pbftnet.p2p.dialer import DialError, NotAllowed, Unreachable, Unsupported, WrongPeer
-from pbftnet.p2p.host import Host, nobody
-from pbftnet.p2p.stream import MAX_BUFFERED_BYTES, MAX_MESSAGE_BYTES, Stream
+lazy from pbftnet.p2p.dialer import DialError, NotAllowed, Unreachable, Unsupported, WrongPeer
+lazy from pbftnet.p2p.host import Host, nobody
+lazy from pbftnet.p2p.stream import MAX_BUFFERED_BYTES, MAX_MESSAGE_BYTES, Stream
 
 __all__ = [
     "MAX_BUFFERED_BYTES",

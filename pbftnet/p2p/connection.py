@@ -6,9 +6,9 @@ import socket
 from collections import Counter
 from typing import Protocol, cast
 
-from pbftnet.addresses import Address
 from pbftnet.errors import ProtocolError
 from pbftnet.p2p import multistream, noise, yamux
+from pbftnet.p2p.addresses import Address
 from pbftnet.p2p.framing import Steps
 from pbftnet.p2p.identity import Identity
 

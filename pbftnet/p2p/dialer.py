@@ -3,9 +3,9 @@
 import asyncio
 import os
 
-from pbftnet.addresses import Address
 from pbftnet.errors import PbftnetError
 from pbftnet.p2p import multistream
+from pbftnet.p2p.addresses import Address
 from pbftnet.p2p.connection import HANDSHAKE_TIMEOUT_S, Connection
 from pbftnet.p2p.services import Services
 from pbftnet.p2p.stream import Stream

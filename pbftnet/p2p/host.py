@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from types import MappingProxyType
 
-from pbftnet.addresses import parse_address
 from pbftnet.keys import Key
+from pbftnet.p2p.addresses import parse_address
 from pbftnet.p2p.dialer import Dial
 from pbftnet.p2p.identity import Identity
 from pbftnet.p2p.listener import MAX_HANDSHAKES, Listener

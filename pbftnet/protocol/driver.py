@@ -5,28 +5,28 @@ the archive if the outbox awaits that.
 """
 
 from pbftnet.errors import ProtocolError
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.application import Application
-from pbftnet.protocol.backlog import Backlog
-from pbftnet.protocol.bundles import Bundle, Caller
-from pbftnet.protocol.catch_up import CatchUp, serve
-from pbftnet.protocol.certificates import Signer, Vote
-from pbftnet.protocol.checkpoints import Audit
-from pbftnet.protocol.encoding import Wire
-from pbftnet.protocol.endorsement import Endorser, Validation
-from pbftnet.protocol.epochs import Epochs
+from pbftnet.protocol.applier import Applier
+from pbftnet.protocol.consensus.backlog import Backlog
+from pbftnet.protocol.consensus.catch_up import CatchUp, serve
+from pbftnet.protocol.consensus.checkpoints import DivergenceCheck
+from pbftnet.protocol.consensus.consensus import Consensus
+from pbftnet.protocol.consensus.equivocation import Equivocations
+from pbftnet.protocol.consensus.mempool import Mempool
+from pbftnet.protocol.consensus.peers import Peers
 from pbftnet.protocol.events import EpochStarted, Restored
-from pbftnet.protocol.evidence import Dossier
-from pbftnet.protocol.execution import Executor
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.endorsement import Endorser, Validation
+from pbftnet.protocol.execution.executor import Executor
+from pbftnet.protocol.execution.reads import Reads
+from pbftnet.protocol.execution.sessions import Standing
 from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.machine import Machine
 from pbftnet.protocol.outbox import Outbox
-from pbftnet.protocol.peers import Peers
-from pbftnet.protocol.pool import Pool
-from pbftnet.protocol.reads import Reads
-from pbftnet.protocol.records import Archive, Origin, Record
-from pbftnet.protocol.replica import Replica
-from pbftnet.protocol.sessions import Standing
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Bundle, Caller
+from pbftnet.protocol.wire.certificates import Signer, Vote
+from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.protocol.wire.epochs import Epochs
+from pbftnet.protocol.wire.records import Archive, LogRecord, Origin
 
 _SWEEP_TIMEOUTS = 10
 
@@ -56,16 +56,16 @@ class Driver:
         self.epochs = Epochs(self.origin.committee, signer)
         self.executor = Executor(app, self.origin, signer, limits, outbox)
         self.backlog = Backlog(archive, limits)
-        self.pool = Pool(origin.committee.id, signer, self.executor, limits)
+        self.mempool = Mempool(origin.committee.id, signer, self.executor, limits)
         self.peers = Peers(self.id, limits)
-        self.dossier = Dossier(outbox)
+        self.equivocations = Equivocations(outbox)
         self.endorser = Endorser(limits, outbox)
         self.reads = Reads(self.executor, limits, outbox)
         self._votes = votes
-        self._audit = Audit(limits)
+        self._divergence = DivergenceCheck(limits)
         self._catch_up = CatchUp(self.epochs, self.backlog, archive, limits, outbox)
-        self._machine = Machine(
-            self.executor, self.backlog, self.pool, archive, limits, self._on_own_checkpoint
+        self._applier = Applier(
+            self.executor, self.backlog, self.mempool, archive, limits, self._on_own_checkpoint
         )
         self._callers: dict[Caller, int] = {}
         """Each connected session, with the last sequence number that it was told of."""
@@ -85,8 +85,8 @@ class Driver:
         elapsed = min(now - self._ticked_at, 2 * limits.tick_s)
         self._ticked_at, self._wall_offset_s = now, wall_s - now
         # A primary can keep every backup a few batches behind, so that much excuses nothing.
-        is_behind = self.backlog.executed + limits.window < self.replica.ordering.decided
-        self.replica.tick(elapsed, is_behind or not self._is_current or self._machine.is_busy)
+        is_behind = self.backlog.executed + limits.window < self.consensus.ordering.decided
+        self.consensus.tick(elapsed, is_behind or not self._is_current or self._applier.is_busy)
         self._needs_review = self._needs_poll = True
         if now >= self._noticed_at + limits.timeout_s:
             self._noticed_at = now
@@ -95,7 +95,7 @@ class Driver:
                     self._notify(caller)
         if now >= self._swept_at + _SWEEP_TIMEOUTS * limits.timeout_s:
             self._swept_at = now
-            self.pool.sweep()
+            self.mempool.sweep()
 
     def on_link(self, peer: int, connected: bool, now: float) -> None:
         self.peers.on_link(peer, connected)
@@ -103,7 +103,7 @@ class Driver:
         if not connected:
             self._catch_up.heights.pop(peer, None)
         elif peer in self.peers.by_id:
-            self.replica.send_status(peer, now)
+            self.consensus.send_status(peer, now)
 
     def from_peer(self, sender: int, message: m.PeerMessage, now: float) -> None:
         """Raises ProtocolError where the sender is faulty. Its stream should then be closed."""
@@ -117,28 +117,28 @@ class Driver:
                 raise ProtocolError("a vote came from another member than its signer")
             if vote.epoch == self.epochs.current.epoch:
                 self._on_vote(message, now)
-        elif isinstance(message, m.Stable):
+        elif isinstance(message, m.StableCheckpoint):
             if message.certificate.epoch == self.epochs.current.epoch:
                 if not self.epochs.trusts(message):
                     raise ProtocolError("a checkpoint is not backed by its certificate")
                 self._on_stable(message)
         elif isinstance(message, m.Forward):
-            if self.replica.ordering.primary == self.id:
-                self.pool.add_forwarded(sender, message.bundle)
-        elif isinstance(message, m.Evidence):
-            self.replica.ordering.on_evidence(message)
+            if self.consensus.ordering.primary == self.id:
+                self.mempool.add_forwarded(sender, message.bundle)
+        elif isinstance(message, m.EquivocationProof):
+            self.consensus.ordering.on_evidence(message)
         else:
             self._on_catch_up(sender, message, now)
 
     def on_open(self, caller: Caller, opening: m.Open) -> None:
-        self.pool.tag_keys[caller] = opening.tag_key
+        self.mempool.tag_keys[caller] = opening.tag_key
         for proof in self.epochs.proofs_since(opening.epoch):
             self.outbox.send(caller, proof)
         self._notify(caller)
 
     def on_close(self, caller: Caller) -> None:
         self._callers.pop(caller, None)
-        self.pool.tag_keys.pop(caller, None)
+        self.mempool.tag_keys.pop(caller, None)
 
     def from_client(self, caller: Caller, message: Bundle | m.Query | m.Endorse) -> bool:
         """Returns False if the message was of no use, so that a flood can be slowed."""
@@ -148,23 +148,25 @@ class Driver:
             if message.caller != caller:
                 raise ProtocolError("a bundle came from another session than its own")
             if self.executor.sessions.standing(message) is not Standing.PAST:
-                return self.pool.add(message)
+                return self.mempool.add(message)
             for reply in self.executor.sessions.replies_to(message):
                 self.outbox.send(caller, reply)
             return False
-        if self.replica.votes:
+        if self.consensus.votes:
             if isinstance(message, m.Query):
-                self.reads.add(caller, message, self.replica.ordering.commit_mark)
+                self.reads.add(caller, message, self.consensus.ordering.commit_mark)
             else:
                 self.endorser.on_request(self.epochs.notary, caller, message)
         return True
 
     def validated(self, job: Validation, passed: bool) -> None:
-        self.endorser.on_validated(self.epochs.notary if self.replica.votes else None, job, passed)
+        self.endorser.on_validated(
+            self.epochs.notary if self.consensus.votes else None, job, passed
+        )
 
     def resign(self) -> None:
         """Ask to be replaced whenever this replica is the primary."""
-        self.replica.resigning = self._needs_review = True
+        self.consensus.resigning = self._needs_review = True
 
     def admits(self, public_key: bytes) -> bool:
         return (
@@ -177,7 +179,7 @@ class Driver:
     @property
     def is_busy(self) -> bool:
         """Whether `advance` has more to do without further input."""
-        return self.outbox.can_release or self._machine.is_busy or self._has_ready_reads
+        return self.outbox.can_release or self._applier.is_busy or self._has_ready_reads
 
     def advance(self, now: float) -> None:
         """Do a bounded amount of what the input and the disk have made possible."""
@@ -185,22 +187,22 @@ class Driver:
         while outbox.can_release:
             self._on_own_promise(outbox.release(), now)
         budget = self.limits.batch_bytes
-        while budget > 0 and (work := self._machine.step()):
+        while budget > 0 and (work := self._applier.step()):
             budget -= work
         if self._needs_review:
             self._needs_review = False
             self._review(now)
-        if self.pool.has_due:
+        if self.mempool.has_due:
             self._propose(now)
         self._has_ready_reads = False
-        if self.reads.waiting and self._is_current and self.replica.votes:
-            self._has_ready_reads = self.reads.answer(self.replica.ordering.commit_mark)
+        if self.reads.waiting and self._is_current and self.consensus.votes:
+            self._has_ready_reads = self.reads.answer(self.consensus.ordering.commit_mark)
         while self._fetches:
             peer, fetch = self._fetches.popitem()
             outbox.send(peer, serve(fetch, self.archive, self.backlog, self.limits))
         if self._needs_poll and budget > 0:
             self._needs_poll = False
-            self._catch_up.poll(now, self.replica.suspicion.timeout_s, self._needs_snapshot)
+            self._catch_up.poll(now, self.consensus.suspicion.timeout_s, self._needs_snapshot)
 
     @property
     def _is_current(self) -> bool:
@@ -213,8 +215,8 @@ class Driver:
         return not self.executor.has_state or any(e not in self.epochs.notaries for e in between)
 
     def _review(self, now: float) -> None:
-        self.replica.review(now)
-        ordering = self.replica.ordering
+        self.consensus.review(now)
+        ordering = self.consensus.ordering
         view = (self.epochs.current.epoch, ordering.view)
         if ordering.active and view != self._noticed_view:
             self._noticed_view = view
@@ -223,16 +225,16 @@ class Driver:
 
     def _notify(self, caller: Caller) -> None:
         executed = self._callers[caller] = self.backlog.executed
-        notice = m.Notice(self.epochs.current.epoch, self.replica.ordering.view, executed)
-        self.outbox.send(caller, notice)
+        position = m.Position(self.epochs.current.epoch, self.consensus.ordering.view, executed)
+        self.outbox.send(caller, position)
 
     def _propose(self, now: float) -> None:
-        ordering, limits = self.replica.ordering, self.limits
-        while self.pool.has_due and ordering.may_propose and self._is_current:
+        ordering, limits = self.consensus.ordering, self.limits
+        while self.mempool.has_due and ordering.may_propose and self._is_current:
             # Beside a slot in flight, a small batch costs more than waiting to let it grow.
             is_ripe = (
                 ordering.in_flight == 0
-                or self.pool.due_bytes >= limits.batch_bytes // 16
+                or self.mempool.due_bytes >= limits.batch_bytes // 16
                 or now - self._proposed_at
                 >= max(self.peers.round_trip_s / 4, limits.timeout_s / 25)
             )
@@ -244,28 +246,28 @@ class Driver:
     # Consensus
 
     def _on_vote(self, message: Wire, now: float) -> None:
-        replica = self.replica
+        consensus = self.consensus
         if isinstance(message, m.Prepare):
-            replica.ordering.on_prepare(message)
+            consensus.ordering.on_prepare(message)
         elif isinstance(message, m.Commit):
-            replica.ordering.on_commit(message)
+            consensus.ordering.on_commit(message)
         elif isinstance(message, m.PrePrepare):
-            replica.ordering.on_pre_prepare(message, now + self._wall_offset_s)
+            consensus.ordering.on_pre_prepare(message, now + self._wall_offset_s)
         elif isinstance(message, m.Checkpoint):
-            if stable := replica.checkpoints.on_checkpoint(message):
+            if stable := consensus.checkpoints.on_checkpoint(message):
                 self._on_stable(stable)
         elif isinstance(message, m.ViewChange):
-            replica.on_view_change(message)
+            consensus.on_view_change(message)
             self._needs_review = True
         elif isinstance(message, m.NewView):
-            replica.on_new_view(message)
+            consensus.on_new_view(message)
             self._needs_review = True
 
     def _on_own_promise(self, message: Wire, now: float) -> None:
         vote = message.prepare if isinstance(message, m.PrePrepare) else message
         if isinstance(vote, Vote) and vote.epoch == self.epochs.current.epoch:
             if isinstance(vote, m.NewView):
-                self.replica.on_own_new_view(vote)
+                self.consensus.on_own_new_view(vote)
             else:
                 self._on_vote(vote, now)
 
@@ -282,56 +284,56 @@ class Driver:
         self._catch_up.heights[sender], self._needs_poll = status.executed, True
         self._needs_review = self._needs_review or status.suspects or not status.active
         if may_resend:
-            size = self.replica.resend(sender, status, previous) if status.epoch == epoch else 0
+            size = self.consensus.resend(sender, status, previous) if status.epoch == epoch else 0
             pause = self.limits.status_interval_s / 2 + self.limits.transfer_s(size)
             peer.resend_after = now + pause
 
     # Checkpoints and epochs
 
     def _on_own_checkpoint(self, epoch: int, sequence: int, state: m.CheckpointState) -> None:
-        self._audit.on_own(sequence, state.digest)
-        replica = self.replica
-        is_open = epoch == replica.committee.epoch and sequence > replica.checkpoints.sequence
-        if replica.votes and is_open:
+        self._divergence.on_own(sequence, state.digest)
+        consensus = self.consensus
+        is_open = epoch == consensus.committee.epoch and sequence > consensus.checkpoints.sequence
+        if consensus.votes and is_open:
             vote = self.epochs.notary.sign(m.Checkpoint, 0, sequence, state.digest, state)
-            self.outbox.promise(vote)
-        for stable in (*self.epochs.proofs_since(epoch), replica.checkpoints.stable):
+            self.outbox.broadcast_after_sync(vote)
+        for stable in (*self.epochs.proofs_since(epoch), consensus.checkpoints.stable):
             if stable is not None:
-                self._machine.certify(stable)
+                self._applier.certify(stable)
 
-    def _on_stable(self, stable: m.Stable) -> None:
+    def _on_stable(self, stable: m.StableCheckpoint) -> None:
         """Takes a trusted checkpoint of the current epoch."""
         if self.epochs.follow(stable):
             self.outbox.persist(stable)
-            self._audit.on_certified(stable.sequence, stable.certificate.digest)
-            resigning = self.replica.resigning
+            self._divergence.on_certified(stable.sequence, stable.certificate.digest)
+            resigning = self.consensus.resigning
             self._start_epoch()
-            self.replica.resigning = resigning
+            self.consensus.resigning = resigning
             self.outbox.milestones.append(EpochStarted(self.epochs.current))
             for to in (None, *self._callers):
                 self.outbox.send(to, stable)
         else:
-            self.replica.on_stable(stable)
-        self._machine.certify(stable)
+            self.consensus.on_stable(stable)
+        self._applier.certify(stable)
 
     def _start_epoch(self) -> None:
         committee = self.epochs.current
         self.peers.set_committee(committee)
         heights = self._catch_up.heights
         self._catch_up.heights = {id: heights[id] for id in heights if id in committee.by_id}
-        self.pool.forget_proposals()
+        self.mempool.forget_proposals()
         self._needs_review = True
-        self.replica = Replica(
+        self.consensus = Consensus(
             self.id,
             self._votes,
             self.epochs.notary,
             self.limits,
             self.outbox,
             self.backlog,
-            self.pool,
+            self.mempool,
             self.peers,
-            self.dossier,
-            self._audit,
+            self.equivocations,
+            self._divergence,
         )
 
     # Catch-up and restart
@@ -349,27 +351,27 @@ class Driver:
             snapshot := self._catch_up.on_chunk(sender, message, now)
         ):
             self.outbox.persist(snapshot)
-            self._machine.restore(snapshot.manifest)
+            self._applier.restore(snapshot.manifest)
             self.outbox.milestones.append(Restored(snapshot.manifest.sequence))
             if snapshot.stable.certificate.epoch == self.epochs.current.epoch:
                 self._on_stable(snapshot.stable)
 
-    def _recover(self, origin: Origin, records: list[Record], is_new: bool) -> None:
+    def _recover(self, origin: Origin, records: list[LogRecord], is_new: bool) -> None:
         for record in records:
             if isinstance(record, Origin):
                 self.epochs.adopt(record.committee)
-            elif isinstance(record, m.Stable):
+            elif isinstance(record, m.StableCheckpoint):
                 self.epochs.follow(record)
-            elif isinstance(record, m.Evidence):
-                self.dossier.recover(record)
+            elif isinstance(record, m.EquivocationProof):
+                self.equivocations.recover(record)
         if is_new or origin.committee.epoch > self.epochs.current.epoch:
             self.outbox.persist(origin)
             self.epochs.adopt(origin.committee)
         if snapshot := self.archive.snapshot:
-            self._machine.restore(snapshot.manifest)
+            self._applier.restore(snapshot.manifest)
         self._start_epoch()
-        self.replica.recover(records)
-        while self._machine.replay():
+        self.consensus.recover(records)
+        while self._applier.replay():
             self.outbox.messages.clear()
         self.outbox.milestones.clear()
         self.outbox.exceptions.clear()

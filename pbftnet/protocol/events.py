@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pbftnet.protocol.bundles import Batch
-from pbftnet.protocol.certificates import Certificate
-from pbftnet.protocol.committee import Committee, Member
-from pbftnet.protocol.records import Decided
-from pbftnet.protocol.values import decode_value
+from pbftnet.protocol.wire.bundles import Batch
+from pbftnet.protocol.wire.certificates import Certificate
+from pbftnet.protocol.wire.committee import Committee, Member
+from pbftnet.protocol.wire.records import Decided
+from pbftnet.protocol.wire.values import decode_value
 
 
 @dataclass(frozen=True)

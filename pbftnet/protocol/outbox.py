@@ -2,10 +2,10 @@
 
 from collections import Counter, deque
 
-from pbftnet.protocol.bundles import Caller
-from pbftnet.protocol.encoding import Wire
 from pbftnet.protocol.events import Milestone
-from pbftnet.protocol.records import Archive
+from pbftnet.protocol.wire.bundles import Caller
+from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.protocol.wire.records import Archive
 
 Destination = int | Caller | None
 """A member, a client's session, or None for every other member."""
@@ -25,7 +25,7 @@ class Outbox:
     def send(self, to: Destination, message: Wire) -> None:
         self.messages.append((to, message))
 
-    def promise(self, message: Wire) -> None:
+    def broadcast_after_sync(self, message: Wire) -> None:
         """Broadcast `message` once all that has been persisted so far is on disk."""
         self._held.append((self._archive.appended, message))
 

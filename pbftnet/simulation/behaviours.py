@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import NULL_BATCH, Batch, Bundle, Caller
-from pbftnet.protocol.certificates import Certificate, Kind, Vote
+from pbftnet.protocol.consensus.view_change import new_view_digest, view_change_digest
 from pbftnet.protocol.driver import Driver
-from pbftnet.protocol.encoding import Wire
 from pbftnet.protocol.outbox import Destination
-from pbftnet.protocol.values import join_values, new_encoder
-from pbftnet.protocol.view_change import new_view_digest, view_change_digest
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import NULL_BATCH, Batch, Bundle, Caller
+from pbftnet.protocol.wire.certificates import Certificate, Kind, Vote
+from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.protocol.wire.values import join_values, new_encoder
 
 
 class Send(NamedTuple):
@@ -74,7 +74,7 @@ class Withhold(Behaviour):
 
     def alter(self, driver: Driver, to: int | Caller, message: Wire) -> Iterator[Send]:
         is_shunned = not isinstance(to, int) or self._shunned >> to % 64 & 1
-        if not is_shunned or isinstance(message, m.Status | m.Notice):
+        if not is_shunned or isinstance(message, m.Status | m.Position):
             yield Send(to, message)
 
 
@@ -119,11 +119,11 @@ class Rewrite(Behaviour):
             message = proposing(driver, prepare, batch)
             # Its own driver waits for votes on the original, which never come.
             commit = signed_again(driver, m.Commit(*astuple(message.prepare)))
-            driver.replica.ordering.on_commit(commit)
+            driver.consensus.ordering.on_commit(commit)
             yield Send(to, commit)
         elif isinstance(message, m.Prepare) and message.digest in self._rewritten:
             message = signed_again(driver, message, digest=self._rewritten[message.digest].digest)
-        elif isinstance(message, m.Evidence):
+        elif isinstance(message, m.EquivocationProof):
             return
         yield Send(to, message)
 
@@ -208,7 +208,7 @@ class LieInViewChange(Behaviour):
         self._forges = random.random() < 0.5
 
     def alter(self, driver: Driver, to: int | Caller, message: Wire) -> Iterator[Send]:
-        if isinstance(message, m.Status) and driver.replica.ordering.primary != driver.id:
+        if isinstance(message, m.Status) and driver.consensus.ordering.primary != driver.id:
             message = replace(message, suspects=True)
         elif isinstance(message, m.ViewChange):
             message = self._lie(driver, message)
@@ -261,8 +261,8 @@ class LieToClients(Behaviour):
             lie = m.Results(count, join_values([new_encoder()([0, "lie"])] * count), {})
             message = replace(message, results=lie)
             yield Send(to, message)
-        elif isinstance(message, m.Notice):
-            message = m.Notice(message.epoch, 2**60, 2**60)
+        elif isinstance(message, m.Position):
+            message = m.Position(message.epoch, 2**60, 2**60)
         yield Send(to, message)
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pbftnet.protocol.application import Application, Context
-from pbftnet.protocol.messages import Cause, Failure
-from pbftnet.protocol.values import decode_value
+from pbftnet.protocol.execution.application import Application, Context
+from pbftnet.protocol.wire.messages import Cause, Failure
+from pbftnet.protocol.wire.values import decode_value
 from pbftnet.simulation.observed import Examiner, Seen, is_same
 from pbftnet.simulation.world import Violation
 

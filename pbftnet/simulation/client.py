@@ -6,13 +6,13 @@ import msgspec
 from msgspec.structs import replace
 
 from pbftnet.errors import ProtocolError
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Bundle, Mode
-from pbftnet.protocol.certificates import Certificate, Signer
-from pbftnet.protocol.client import ClientCore
-from pbftnet.protocol.encoding import Wire
-from pbftnet.protocol.membership import Change, Consent
-from pbftnet.protocol.values import decode_value, join_values, new_encoder
+from pbftnet.protocol.client.core import ClientCore
+from pbftnet.protocol.execution.membership import Change, Consent
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Bundle, Mode
+from pbftnet.protocol.wire.certificates import Certificate, Signer
+from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.protocol.wire.values import decode_value, join_values, new_encoder
 from pbftnet.simulation.calls import Call
 from pbftnet.simulation.world import Violation
 
@@ -41,7 +41,7 @@ class SimulatedClient:
     def submit(self, request: Any, *, endorse: bool = False, key: str | None = None) -> Call:
         call = self._call(request, "endorsed" if endorse else "write", key)
         if endorse:
-            self.core.canvass(call, self._bytes(call), Mode.EXECUTE)
+            self.core.seek_endorsement(call, self._bytes(call), Mode.EXECUTE)
         else:
             self._number(call, None)
         return call
@@ -54,7 +54,7 @@ class SimulatedClient:
     def approve(self, change: Change, epoch: int) -> Call:
         consent = msgspec.to_builtins(Consent(epoch, change, b""), builtin_types=[bytes])
         call = self._call(consent, "approval")
-        self.core.canvass(call, self._bytes(call), Mode.APPROVE)
+        self.core.seek_endorsement(call, self._bytes(call), Mode.APPROVE)
         return call
 
     def on_link(self, member: int, connected: bool) -> None:
@@ -134,7 +134,7 @@ class SimulatedClient:
     def _finish(self, call: Call, value: Any, failure: m.Failure | None) -> None:
         if failure is not None and failure.cause is m.Cause.STALE_ENDORSEMENT:
             mode = Mode.APPROVE if call.kind == "approval" else Mode.EXECUTE
-            self.core.canvass(call, self._bytes(call), mode)
+            self.core.seek_endorsement(call, self._bytes(call), mode)
         elif self.mischief:
             call.done = True
         else:

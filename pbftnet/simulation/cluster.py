@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pbftnet.protocol.application import Application
-from pbftnet.protocol.bundles import Caller
-from pbftnet.protocol.committee import Committee, Member
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.membership import Change
 from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.membership import Change
-from pbftnet.protocol.records import Origin
+from pbftnet.protocol.wire.bundles import Caller
+from pbftnet.protocol.wire.committee import Committee, Member
+from pbftnet.protocol.wire.records import Origin
 from pbftnet.simulation.behaviours import Behaviour
 from pbftnet.simulation.calls import Call, CallMonitor
 from pbftnet.simulation.client import SimulatedClient
@@ -165,7 +165,7 @@ class Simulation:
     def _are_level(self) -> bool:
         members = [self.nodes.get(id) for id in self.committee.by_id]
         levels = [
-            (executor.ledger.index, executor.epoch if executor.has_state else None)
+            (executor.system.index, executor.epoch if executor.has_state else None)
             for node in members
             if node and node.is_up and node.is_honest and (executor := node.driver.executor)
         ]

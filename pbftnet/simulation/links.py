@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.encoding import Wire, encode
 from pbftnet.protocol.outbox import Destination
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.encoding import Wire, encode
 from pbftnet.simulation.client import SimulatedClient
 from pbftnet.simulation.network import Address
 from pbftnet.simulation.node import SimulatedNode

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from pbftnet.protocol.encoding import Wire
+from pbftnet.protocol.wire.encoding import Wire
 from pbftnet.simulation.world import World
 
 Address = int | str

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pbftnet.errors import ProtocolError
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.application import Application
-from pbftnet.protocol.bundles import Caller, Mode
-from pbftnet.protocol.certificates import Signer, Vote
 from pbftnet.protocol.driver import Driver
-from pbftnet.protocol.endorsement import Validation
 from pbftnet.protocol.events import EpochStarted, Equivocated, Milestone
-from pbftnet.protocol.records import Origin
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.endorsement import Validation
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Caller, Mode
+from pbftnet.protocol.wire.certificates import Signer, Vote
+from pbftnet.protocol.wire.records import Origin
 from pbftnet.simulation.behaviours import Behaviour
 from pbftnet.simulation.disk import SimulatedDisk
 from pbftnet.simulation.observed import Observed, ObservedAndValidating
@@ -59,7 +59,7 @@ class SimulatedNode:
 
     @property
     def view(self) -> int:
-        return self.driver.replica.ordering.view
+        return self.driver.consensus.ordering.view
 
     @property
     def sequence(self) -> int:

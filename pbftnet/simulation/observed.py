@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pbftnet.errors import PbftnetError, Reject
-from pbftnet.protocol.application import Application, Context
-from pbftnet.protocol.snapshots import application_pieces, restore_application
-from pbftnet.protocol.values import decode_value, new_encoder
+from pbftnet.protocol.execution.application import Application, Context
+from pbftnet.protocol.execution.snapshots import application_pieces, restore_application
+from pbftnet.protocol.wire.values import decode_value, new_encoder
 from pbftnet.simulation.world import Violation
 
 Seen = tuple[str, Any]

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.certificates import Kind, Vote
 from pbftnet.protocol.driver import Driver
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.certificates import Kind, Vote
 from pbftnet.simulation.world import Violation
 
 
@@ -43,9 +43,9 @@ class VoteMonitor:
                 self._on_commit(driver, vote)
 
     def on_executed(self, driver: Driver) -> None:
-        ledger = driver.executor.ledger
-        if self._histories.setdefault(ledger.sequence, ledger.history) != ledger.history:
-            raise Violation(f"honest replicas disagree at sequence {ledger.sequence}")
+        system = driver.executor.system
+        if self._histories.setdefault(system.sequence, system.history) != system.history:
+            raise Violation(f"honest replicas disagree at sequence {system.sequence}")
 
     def _on_commit(self, driver: Driver, vote: m.Commit) -> None:
         self._commits[vote.signer, vote.epoch][vote.sequence] = vote.view
@@ -69,18 +69,18 @@ class VoteMonitor:
 
 
 def check_bounds(driver: Driver) -> None:
-    limits, replica, members = driver.limits, driver.replica, len(driver.epochs.current.members)
-    accounts = driver.executor.sessions.accounts.values()
+    limits, consensus, members = driver.limits, driver.consensus, len(driver.epochs.current.members)
+    clients = driver.executor.sessions.clients.values()
     bounds = {
-        "slots": (len(replica.ordering.slots), limits.window),
-        "checkpoints": (len(replica.checkpoints.tallies), 2 * limits.window + limits.fetch_slots),
-        "view-changes": (len(replica.view_changes.latest), members),
+        "slots": (len(consensus.ordering.slots), limits.window),
+        "checkpoints": (len(consensus.checkpoints.tallies), 2 * limits.window + limits.fetch_slots),
+        "view-changes": (len(consensus.view_changes.latest), members),
         "certificates": (len(driver.backlog.certificates), limits.backlog_slots),
         "sessions": (
-            max((len(a.sessions) for a in accounts), default=0),
+            max((len(a.sessions) for a in clients), default=0),
             limits.sessions_per_client,
         ),
-        "bundles": (len(driver.pool), (len(accounts) + 1) * limits.pool_bundles + members),
+        "bundles": (len(driver.mempool), (len(clients) + 1) * limits.pool_bundles + members),
     }
     for name, (size, bound) in bounds.items():
         if size > bound:

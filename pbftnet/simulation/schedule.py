@@ -8,13 +8,13 @@ from typing import Any
 from blake3 import blake3
 
 from pbftnet.errors import PbftnetError
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.application import Application
-from pbftnet.protocol.certificates import Vote
-from pbftnet.protocol.committee import tolerated_faults
 from pbftnet.protocol.events import Restored, ViewEntered
-from pbftnet.protocol.membership import Change
-from pbftnet.protocol.values import new_encoder
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.membership import Change
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.certificates import Vote
+from pbftnet.protocol.wire.committee import tolerated_faults
+from pbftnet.protocol.wire.values import new_encoder
 from pbftnet.simulation.behaviours import BEHAVIOURS
 from pbftnet.simulation.client import MISCHIEF, SimulatedClient
 from pbftnet.simulation.cluster import Simulation, new_member
@@ -93,7 +93,7 @@ def run_seed(
         size,
         len(executed),
         sum(seen[0] != "returned" for _, seen in executed),
-        max(node.driver.replica.checkpoints.sequence for node in honest),
+        max(node.driver.consensus.checkpoints.sequence for node in honest),
         len({(each.epoch, each.view) for each in milestones if isinstance(each, ViewEntered)}),
         cluster.committee.epoch,
         sum(isinstance(each, Restored) for each in milestones),
@@ -139,7 +139,7 @@ class _Schedule:
             cluster.client("bob").submit(self._write())
             cluster.run_until_quiet()
             if all(
-                node.driver.replica.checkpoints.sequence
+                node.driver.consensus.checkpoints.sequence
                 for id in cluster.committee.by_id
                 if (node := cluster[id]).is_honest
             ):
@@ -231,7 +231,7 @@ class _Schedule:
         cluster = self._cluster
         members = [node for node in cluster.nodes.values() if node.id in cluster.committee.by_id]
         latest = max(members, key=lambda node: (node.driver.epochs.current.epoch, node.view))
-        primary = latest.driver.replica.ordering.primary
+        primary = latest.driver.consensus.ordering.primary
         return primary if primary in cluster.nodes else latest.id
 
     def _everyone(self) -> list[Address]:

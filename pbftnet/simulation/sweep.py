@@ -11,7 +11,7 @@ from unittest.mock import patch
 from pbftnet.errors import ConfigError
 from pbftnet.key_value import KeyValue
 from pbftnet.loading import load_object
-from pbftnet.protocol.application import Application
+from pbftnet.protocol.execution.application import Application
 from pbftnet.simulation.schedule import Run, run_seed
 from pbftnet.simulation.workloads import journal_workload, key_value_workload, small_integers
 

@@ -2,10 +2,10 @@
 
 from msgspec.structs import asdict
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Bundle
-from pbftnet.protocol.certificates import Vote
-from pbftnet.protocol.encoding import Wire
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Bundle
+from pbftnet.protocol.wire.certificates import Vote
+from pbftnet.protocol.wire.encoding import Wire
 
 
 def describe(message: Wire) -> str:
@@ -23,7 +23,7 @@ def describe(message: Wire) -> str:
         return f"{name} {_numbers(message if isinstance(message, Bundle) else message.bundle)}"
     if isinstance(message, m.Decisions):
         return f"{name} {[certificate.sequence for certificate, _ in message.decisions]}"
-    if isinstance(message, m.Stable):
+    if isinstance(message, m.StableCheckpoint):
         return f"{name} epoch {message.certificate.epoch} sequence {message.sequence}"
     if isinstance(message, m.CertifiedSnapshot):
         return f"{name} sequence {message.manifest.sequence}"

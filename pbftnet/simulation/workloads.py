@@ -5,7 +5,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from pbftnet.errors import Reject
-from pbftnet.protocol.application import Application, Context
+from pbftnet.protocol.execution.application import Application, Context
 
 
 class Read(NamedTuple):

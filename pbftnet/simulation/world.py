@@ -8,7 +8,7 @@ from typing import Any
 from blake3 import blake3
 
 from pbftnet.errors import PbftnetError
-from pbftnet.protocol.certificates import Signer
+from pbftnet.protocol.wire.certificates import Signer
 
 START_OF_TIME_S = 1_700_000_000
 

@@ -7,16 +7,23 @@ from typing import Any
 import msgspec
 
 from pbftnet.errors import StorageError
-from pbftnet.protocol.bundles import NULL_BATCH, Batch
-from pbftnet.protocol.encoding import encode
 from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.messages import CertifiedSnapshot, Evidence, Stable
-from pbftnet.protocol.records import Accepted, Decided, Origin, Prepared, Record, StoredBatch
+from pbftnet.protocol.wire.bundles import NULL_BATCH, Batch
+from pbftnet.protocol.wire.encoding import encode
+from pbftnet.protocol.wire.messages import CertifiedSnapshot, EquivocationProof, StableCheckpoint
+from pbftnet.protocol.wire.records import (
+    Accepted,
+    Decided,
+    LogRecord,
+    Origin,
+    Prepared,
+    StoredBatch,
+)
 from pbftnet.storage.disk import Disk
 from pbftnet.storage.log import Log, Place, numbered, segment_name
 
 _SNAPSHOT = "snapshot-"
-_decode: Callable[[Any], Record] = msgspec.msgpack.Decoder(Record).decode
+_decode: Callable[[Any], LogRecord] = msgspec.msgpack.Decoder(LogRecord).decode
 
 
 def _snapshot_name(sequence: int) -> str:
@@ -75,8 +82,8 @@ class Store:
         self._has_new_names = False
         self._kept_after = 0
 
-    def recover(self) -> list[Record]:
-        records: list[Record] = []
+    def recover(self) -> list[LogRecord]:
+        records: list[LogRecord] = []
         starts = iter([*self._log.starts[1:], float("inf")])
         segment, end = self._segments[self._log.starts[0]], next(starts)
         for place, entry in self._log.recover():
@@ -95,7 +102,7 @@ class Store:
             self._log.append(lasting)
         return records
 
-    def append(self, record: Record) -> None:
+    def append(self, record: LogRecord) -> None:
         if isinstance(record, CertifiedSnapshot):
             # Its file must be whole before this can reach the disk. Earlier syncs did most of it.
             self._disk.sync(_snapshot_name(record.manifest.sequence))
@@ -162,14 +169,14 @@ class Store:
         self._log.seal()
         self.synced = sync.position
 
-    def _read(self, place: Place | None) -> Record | None:
+    def _read(self, place: Place | None) -> LogRecord | None:
         try:
             return None if place is None else _decode(self._log.read(place))
         except msgspec.DecodeError:
             raise StorageError(f"the log is damaged at {place}") from None
 
     def _index(
-        self, record: Record, entry: bytes | memoryview, place: Place, segment: _Segment
+        self, record: LogRecord, entry: bytes | memoryview, place: Place, segment: _Segment
     ) -> None:
         if isinstance(record, Accepted):
             sequence = record.sequence
@@ -211,12 +218,12 @@ class Store:
         return names
 
 
-def _subject(record: Record) -> object:
+def _subject(record: LogRecord) -> object:
     """A lasting record replaces the one before it on the same subject."""
     if isinstance(record, Origin):
         return "origin", record.committee.epoch
-    if isinstance(record, Stable) and record.state.successor:
+    if isinstance(record, StableCheckpoint) and record.state.successor:
         return "epoch", record.certificate.epoch
-    if isinstance(record, Evidence):
+    if isinstance(record, EquivocationProof):
         return "evidence", record.votes[0].signer
     return type(record)

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 import pbftnet
-from pbftnet_bench.audit import Audit, Verdict
-from pbftnet_bench.cluster import Cluster
-from pbftnet_bench.load import Account, submit_all
-from pbftnet_bench.settings import Settings, Traffic
-from pbftnet_bench.workloads import TALLY, Tally
+from pbftnet_bench.harness.audit import Audit, Verdict
+from pbftnet_bench.harness.cluster import Cluster
+from pbftnet_bench.harness.load import Account, submit_all
+from pbftnet_bench.harness.settings import Settings, Traffic
+from pbftnet_bench.harness.workloads import TALLY, Tally
 
 POOL = [(False, b"aa"), (False, b"bb"), (False, b"cc")]
 

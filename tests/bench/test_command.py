@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 import pbftnet
-from pbftnet.supervisor import COMMAND
-from pbftnet_bench.run import prepared, run
-from pbftnet_bench.settings import Settings
+from pbftnet.local.supervisor import COMMAND
+from pbftnet_bench.harness.run import prepared, run
+from pbftnet_bench.harness.settings import Settings
 
 BRIEF = ("--warm-up", "0.2", "--inflight", "20")
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pbftnet
 from pbftnet.simulation import Read
-from pbftnet_bench.faulty_node import DelayLine
-from pbftnet_bench.load import Load
-from pbftnet_bench.workloads import workload_pool
+from pbftnet_bench.harness.faulty_node import DelayLine
+from pbftnet_bench.harness.load import Load
+from pbftnet_bench.harness.workloads import workload_pool
 
 
 class FakeClient:

@@ -4,9 +4,9 @@ import pytest
 
 import pbftnet
 from pbftnet_bench.endurance import has_grown
-from pbftnet_bench.faults import plan_faults
-from pbftnet_bench.results import Result, combine, summary
-from pbftnet_bench.settings import Settings
+from pbftnet_bench.harness.faults import plan_faults
+from pbftnet_bench.harness.results import Result, combine, summary
+from pbftnet_bench.harness.settings import Settings
 from pbftnet_bench.targets import RUNS, TARGETS
 
 CLEAN = Result(

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from pbftnet_chain import Award, Role, cid_of
-from pbftnet_chain.statements import handover_digest, view_digest
+from pbftnet_chain.contracts.eip712 import handover_digest, view_digest
 from tests.chain.services import run_anvil
 from tests.chain.world import make_members, open_world
 

@@ -7,9 +7,9 @@ import pytest
 from eth_utils import keccak
 
 from pbftnet_chain import Award, ChainKey, Funds, Phase, Reverted, Role, TaskSettings, cid_of
-from pbftnet_chain.cid import split_cid
 from pbftnet_chain.contracts.__main__ import compile_contract
-from pbftnet_chain.transactions import Transaction
+from pbftnet_chain.evm.transactions import Transaction
+from pbftnet_chain.stores.cid import split_cid
 from tests.chain.world import TERMS, refused
 
 GRACE_S = 14 * 86400

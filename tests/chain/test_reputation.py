@@ -3,9 +3,9 @@
 import pytest
 
 from pbftnet_chain import ONE, Award, Role, TaskSettings, cid_of, to_fixed
-from pbftnet_chain.abi import Contract, artefact
-from pbftnet_chain.cid import split_cid
-from pbftnet_chain.transactions import Transaction
+from pbftnet_chain.evm.abi import Contract, artefact
+from pbftnet_chain.evm.transactions import Transaction
+from pbftnet_chain.stores.cid import split_cid
 from tests.chain.world import TERMS, open_world, refused
 
 BLUEPRINT_HEADER_BYTES = 13

@@ -6,7 +6,7 @@ import pytest
 
 from pbftnet import ConfigError
 from pbftnet_chain import Phase, Role, TaskSettings, cid_of
-from pbftnet_chain.cid import join_cid
+from pbftnet_chain.stores.cid import join_cid
 from tests.chain.world import TERMS, refused
 
 UPDATE = cid_of(b"update")

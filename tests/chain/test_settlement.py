@@ -8,8 +8,8 @@ from eth_account.messages import encode_typed_data
 from eth_utils import keccak
 
 from pbftnet_chain import ONE, Award, ChainKey, Phase, Settlement, cid_of, recover
-from pbftnet_chain.cid import split_cid
-from pbftnet_chain.statements import handover_digest
+from pbftnet_chain.contracts.eip712 import handover_digest
+from pbftnet_chain.stores.cid import split_cid
 from tests.chain.world import refused
 
 CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141

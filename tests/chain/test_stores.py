@@ -8,7 +8,7 @@ import pytest
 
 from pbftnet import ConfigError
 from pbftnet_chain import Award, FileInvalid, FileUnavailable, StoreError, cid_of, store_at
-from pbftnet_chain.cid import CHUNK_BYTES, MAX_LINKS
+from pbftnet_chain.stores.cid import CHUNK_BYTES, MAX_LINKS
 from tests.chain.services import Kubo, run_swarm
 from tests.chain.world import open_world
 

@@ -18,8 +18,8 @@ from pbftnet_chain import (
     open_chain,
     open_meta,
 )
-from pbftnet_chain import rpc as rpc_module
-from pbftnet_chain.transactions import Transaction
+from pbftnet_chain.evm import rpc as rpc_module
+from pbftnet_chain.evm.transactions import Transaction
 from tests.chain.services import run_anvil, run_proxy, until
 from tests.chain.world import funded_keys, open_world
 

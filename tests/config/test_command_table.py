@@ -16,7 +16,7 @@ def run_failing(monkeypatch, capsys):
         def demo():
             raise error
 
-        monkeypatch.setitem(sys.modules, "pbftnet_cli.demo", SimpleNamespace(demo=demo))
+        monkeypatch.setitem(sys.modules, "pbftnet_cli.learning.demo", SimpleNamespace(demo=demo))
         monkeypatch.setattr(sys, "argv", ["pbftnet", "demo"])
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
         with pytest.raises(SystemExit) as exit:

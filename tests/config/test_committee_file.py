@@ -12,7 +12,7 @@ from pbftnet import (
     update_config,
     write_config,
 )
-from pbftnet.protocol.committee import MAX_MEMBERS
+from pbftnet.protocol.wire.committee import MAX_MEMBERS
 
 SAMPLE = (Path(__file__).parent / "format-1.toml").read_text(encoding="utf-8")
 ACCOUNT = "0x" + "2" * 40

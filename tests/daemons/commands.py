@@ -11,7 +11,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest.mock import patch
 
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
 from pbftnet_cli.main import main
 
 

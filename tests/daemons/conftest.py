@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 import pbftnet
-from pbftnet_bench.workloads import TALLY
+from pbftnet_bench.harness.workloads import TALLY
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 import pbftnet
+from pbftnet_bench.harness.workloads import Tally
 from pbftnet_bench.operations import open_drill, restart_in_turn
-from pbftnet_bench.workloads import Tally
 from tests.daemons.commands import cli, fetch, until
 
 RATE = 50

@@ -6,7 +6,7 @@ import socket
 from dataclasses import replace
 
 import pbftnet
-from pbftnet_bench.workloads import TALLY
+from pbftnet_bench.harness.workloads import TALLY
 from tests.daemons.commands import cli, run_daemon, until
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import pbftnet
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
+from pbftnet_bench.harness.workloads import TALLY
 from pbftnet_bench.operations import open_drill
-from pbftnet_bench.workloads import TALLY
 
 CUT = """
 table inet cut {

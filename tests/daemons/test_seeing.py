@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 import pbftnet
+from pbftnet.local.supervisor import COMMAND
 from pbftnet.simulation.behaviours import Equivocate
-from pbftnet.supervisor import COMMAND
 from tests.daemons.commands import cli, fetch, succeed, until
 
 
@@ -88,5 +88,5 @@ async def test_status_shows_signed_proof_of_equivocation_and_ignores_a_false_one
         framed = replace(proof, votes=tuple(replace(vote, signer=2) for vote in proof.votes))
         lie = replace(report, evidence=(framed,), executed=10**9)
         reports = {node.id: replace(node.report(), evidence=()) for node in nodes} | {0: lie}
-        found = pbftnet.Survey(config.committee, reports)
+        found = pbftnet.CommitteeStatus(config.committee, reports)
         assert not found.evidence and found.executed < 10**9

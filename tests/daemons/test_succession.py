@@ -1,5 +1,5 @@
 import pbftnet
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
 from pbftnet_bench.operations import open_drill, replace_everyone
 from pbftnet_chain import deploy, open_meta
 from tests.daemons.commands import cli, succeed, until

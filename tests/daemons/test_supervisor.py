@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import pbftnet
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
 from tests.daemons.commands import succeed, until
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import pbftnet
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
 from pbftnet_cli.main import COMMANDS
 from tests.daemons.commands import run_process
 

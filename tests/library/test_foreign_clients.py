@@ -11,9 +11,9 @@ from msgspec.structs import replace
 import pbftnet
 from pbftnet.keys import signer_of
 from pbftnet.p2p import Host
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Bundle, Mode
-from pbftnet.protocol.encoding import encode
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Bundle, Mode
+from pbftnet.protocol.wire.encoding import encode
 from tests.library.apps import Counter, until
 from tests.p2p.stock_host import stock_host
 
@@ -118,5 +118,5 @@ async def test_a_flood_from_one_client_is_paused_and_bounded_while_others_are_se
         assert await cluster.client.submit(1) == total
     node = cluster.nodes[0]
     assert node.report().counters["client_pauses"] > 0
-    assert len(node.engine.driver.pool) <= 65
+    assert len(node.engine.driver.mempool) <= 65
     await raw.host.close()

@@ -7,10 +7,11 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+from multiaddr import Multiaddr
 
 from pbftnet import Key
 from tests.p2p.peers import PROTOCOL, Inbox, echo, hosts
-from tests.p2p.stock_host import peer_id, seed_of
+from tests.p2p.stock_host import seed_of
 
 FOLDER = Path(__file__).parent / "js"
 
@@ -18,6 +19,11 @@ pytestmark = pytest.mark.skipif(
     not (FOLDER / "node_modules").is_dir() and os.environ.get("CI") != "true",
     reason="run `npm ci` in tests/p2p/js",
 )
+
+
+def peer_id(public_key):
+    """As the specification derives it: the identity multihash of the key's protobuf."""
+    return Multiaddr(bytes.fromhex("a50326002408011220") + public_key).value_for_protocol("p2p")
 
 
 @asynccontextmanager

@@ -27,8 +27,8 @@ from pbftnet_chain import (
     vet_approval,
 )
 from pbftnet_learner import Learner, Referee, train_async
-from pbftnet_learner.model_file import encode_model
-from pbftnet_learner.verdict_file import VerdictFile
+from pbftnet_learner.formats.model import encode_model
+from pbftnet_learner.formats.verdict import VerdictFile
 from tests.chain.services import until
 
 TARGET = np.random.default_rng(0).normal(size=256).astype(np.float32)

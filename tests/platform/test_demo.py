@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 
 import pbftnet
 from pbftnet_learner import Referee
-from pbftnet_learner.committee import docket
-from pbftnet_learner.committee.docket import (
+from pbftnet_learner.committee import state as docket
+from pbftnet_learner.committee.state import (
     WITHHELD,
     Holdings,
     ModelProposal,

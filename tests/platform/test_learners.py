@@ -10,9 +10,9 @@ from torch import nn
 
 import pbftnet
 from pbftnet_learner import Assignment, TorchLearner, save_weights
-from pbftnet_learner.tensor_file import BadFile
+from pbftnet_learner.formats.container import BadFile
+from pbftnet_learner.formats.update import encode_update, read_update
 from pbftnet_learner.trainer.learners import as_learner
-from pbftnet_learner.update_file import encode_update, read_update
 from pbftnet_learner.weights import read_base
 
 

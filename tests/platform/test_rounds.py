@@ -9,7 +9,7 @@ import safetensors.numpy
 import pbftnet
 from pbftnet_chain import Phase, TaskSettings, cid_of, open_store
 from pbftnet_learner import Referee
-from pbftnet_learner.committee.docket import (
+from pbftnet_learner.committee.state import (
     WITHHELD,
     Holdings,
     Signature,
@@ -17,8 +17,8 @@ from pbftnet_learner.committee.docket import (
     VerdictProposal,
     to_value,
 )
-from pbftnet_learner.model_file import read_model
-from pbftnet_learner.update_file import encode_update
+from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.formats.update import encode_update
 from tests.chain.services import until
 from tests.platform.sites import LONG, TARGET, WEIGHTS, Seeker, reach
 
@@ -123,7 +123,7 @@ async def test_a_trainer_stays_out_of_a_task_that_can_only_cost_it(idle_site, mo
         "unknown rule": await idle_site.publish(rule="os"),
         "leaves 5 s to publish": await idle_site.publish(publish_seconds=5),
     }
-    monkeypatch.setattr("pbftnet_chain.client.DEVNET_CHAIN_ID", 0)
+    monkeypatch.setattr("pbftnet_chain.evm.client.DEVNET_CHAIN_ID", 0)
     for reason, task in tasks.items():
         with pytest.raises(pbftnet.ConfigError, match=reason):
             await idle_site.train(task, key, Seeker(0), confirmations=0)

@@ -21,9 +21,9 @@ if __name__ == "__main__":
 from pbftnet import Change
 from pbftnet.errors import ProtocolError, StorageError
 from pbftnet.p2p.framing import MessageReader
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.encoding import encode
-from pbftnet.protocol.values import decode_value, new_encoder
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.encoding import encode
+from pbftnet.protocol.wire.values import decode_value, new_encoder
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.workloads import VettedJournal
 from tests.protocol.stories import commit, mute, record

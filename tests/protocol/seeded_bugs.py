@@ -5,22 +5,18 @@ import sys
 import textwrap
 from typing import NamedTuple
 
-from pbftnet.protocol import (
+from pbftnet.protocol import outbox
+from pbftnet.protocol.client import core
+from pbftnet.protocol.consensus import (
     catch_up,
-    certificates,
-    client,
-    committee,
-    execution,
+    consensus,
+    mempool,
     ordering,
-    outbox,
-    pool,
-    reads,
-    replica,
-    sessions,
-    snapshots,
     suspicion,
     view_change,
 )
+from pbftnet.protocol.execution import executor, reads, sessions, snapshots
+from pbftnet.protocol.wire import certificates, committee
 from pbftnet.storage import store
 
 
@@ -64,34 +60,40 @@ BUGS = {
         "len(dict(signatures)) == len(signatures)",
         "len(signatures)",
     ),
-    "votes count for any batch": Bug(certificates.Tally, "certify", "v.digest == digest and ", ""),
-    "sending before the sync": Bug(outbox.Outbox, "promise", "self._archive.appended", "0"),
+    "votes count for any batch": Bug(
+        certificates.VoteSet, "certify", "v.digest == digest and ", ""
+    ),
+    "sending before the sync": Bug(
+        outbox.Outbox, "broadcast_after_sync", "self._archive.appended", "0"
+    ),
     "the log is never synced": Bug(store.Sync, "run", "self.disk.sync(name)", "pass"),
     "prepared certificates are not kept": Bug(
         ordering.Ordering, "_commit_if_prepared", "self._outbox.persist(Prepared(certificate))", ""
     ),
     "view-changes are not kept": Bug(
-        replica.Replica, "_leave_for", "self._outbox.persist(view_change)", ""
+        consensus.Consensus, "_leave_for", "self._outbox.persist(view_change)", ""
     ),
     "a restart forgets accepted proposals": Bug(
-        replica.Replica, "recover", "Accepted | Prepared", "Prepared"
+        consensus.Consensus, "recover", "Accepted | Prepared", "Prepared"
     ),
-    "no session table in the snapshot": Bug(snapshots, "restore", "header.accounts", "{}"),
-    "no eviction floor": Bug(sessions.Sessions, "standing", "bundle.born < account.floor", "False"),
+    "no session table in the snapshot": Bug(snapshots, "restore", "header.clients", "{}"),
+    "no eviction floor": Bug(
+        sessions.Sessions, "standing", "bundle.first_sent_after < record.floor", "False"
+    ),
     "requests run out of order": Bug(
         sessions.Sessions, "standing", "else Standing.EARLY", "else Standing.DUE"
     ),
-    "bundles' signatures unchecked": Bug(pool.Pool, "is_authentic", "return False", "pass"),
+    "bundles' signatures unchecked": Bug(mempool.Mempool, "is_authentic", "return False", "pass"),
     "reads do not wait": Bug(reads.Reads, "answer", "min(mark, commit_mark)", "0"),
-    "the client takes one reply": Bug(client.ClientCore, "_on_reply", "self.committee.f", "0"),
+    "the client takes one reply": Bug(core.ClientCore, "_on_reply", "self.committee.f", "0"),
     "the client takes one answer": Bug(
-        client.ClientCore, "_on_answer", ">= committee.quorum", ">= 1"
+        core.ClientCore, "_on_answer", ">= committee.quorum", ">= 1"
     ),
     "catch-up believes any decision": Bug(
         catch_up.CatchUp, "on_decisions", "not notary.is_valid(certificate, Kind.COMMIT)", "False"
     ),
     "endorsement is not required": Bug(
-        execution.Executor, "_guard", "bundle.endorsement is None", "False"
+        executor.Executor, "_guard", "bundle.endorsement is None", "False"
     ),
     "censorship goes unnoticed": Bug(
         suspicion.Suspicion, "judge_primary", "late = self._watch()", "late = False"

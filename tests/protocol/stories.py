@@ -1,6 +1,6 @@
 """Steps that many scripted scenarios share."""
 
-from pbftnet.protocol import messages as m
+from pbftnet.protocol.wire import messages as m
 from pbftnet.simulation.behaviours import Behaviour, Send
 
 
@@ -59,11 +59,11 @@ def refusals(cluster, id):
 
 
 def slot(cluster, id, sequence):
-    return cluster[id].driver.replica.ordering.slots[sequence]
+    return cluster[id].driver.consensus.ordering.slots[sequence]
 
 
 def has_prepared(cluster, id, sequence):
-    found = cluster[id].driver.replica.ordering.slots.get(sequence)
+    found = cluster[id].driver.consensus.ordering.slots.get(sequence)
     return found is not None and found.prepared is not None
 
 

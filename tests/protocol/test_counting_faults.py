@@ -7,9 +7,9 @@ from random import Random
 import pytest
 from msgspec.structs import astuple, replace
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.certificates import Certificate, Kind, Notary
-from pbftnet.protocol.committee import quorum_size, tolerated_faults
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.certificates import Certificate, Kind, Notary
+from pbftnet.protocol.wire.committee import quorum_size, tolerated_faults
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.behaviours import Equivocate, LieToClients, signed_again
 from tests.protocol.stories import (

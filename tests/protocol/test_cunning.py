@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from pbftnet.errors import ProtocolError
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Batch, Bundle, Mode
-from pbftnet.protocol.catch_up import serve
-from pbftnet.protocol.encoding import encode
+from pbftnet.protocol.consensus.catch_up import serve
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Batch, Bundle, Mode
+from pbftnet.protocol.wire.encoding import encode
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.world import START_OF_TIME_S, cheap_signer
 from tests.protocol.stories import commit, inject, mute, notary, record, views
@@ -43,10 +43,19 @@ def submit_and_see(cluster):
     return call, sent[0][2]
 
 
-def bob_s_bundle(cluster, session, first, acknowledged, born=0, body=b"\x91\x01"):
+def bob_s_bundle(cluster, session, first, acknowledged, first_sent_after=0, body=b"\x91\x01"):
     bob, session = cheap_signer("bob"), session.encode().ljust(16)
     bundle = Bundle(
-        bob.public_key, session, first, 1, acknowledged, born, Mode.QUERY, {}, None, body
+        bob.public_key,
+        session,
+        first,
+        1,
+        acknowledged,
+        first_sent_after,
+        Mode.QUERY,
+        {},
+        None,
+        body,
     )
     return bundle.signed(cluster.committee.id, bob)
 
@@ -54,7 +63,7 @@ def bob_s_bundle(cluster, session, first, acknowledged, born=0, body=b"\x91\x01"
 def test_a_primary_cannot_censor_by_keeping_every_backup_a_little_behind(puppet):
     call, sequence = puppet.submit("x"), 0
     while not call.done and puppet.world.now < 15:
-        if sequence < min(puppet[id].driver.replica.ordering.stable for id in BACKUPS) + 60:
+        if sequence < min(puppet[id].driver.consensus.ordering.stable for id in BACKUPS) + 60:
             sequence += 1
             empty, starved = proposal(puppet, sequence), 1 + sequence % 3
             inject(puppet, 0, set(BACKUPS) - {starved}, empty)
@@ -126,7 +135,10 @@ def test_a_client_cannot_have_a_forwarded_bundle_ignored_in_favour_of_one_that_c
     cluster = Simulation(sessions_per_client=2)
     for number in range(4):
         commit(cluster, number, client=f"bob.{number}")
-    early, expired = bob_s_bundle(cluster, "s", 7, 1, born=10**6), bob_s_bundle(cluster, "s", 7, 0)
+    early, expired = (
+        bob_s_bundle(cluster, "s", 7, 1, first_sent_after=10**6),
+        bob_s_bundle(cluster, "s", 7, 0),
+    )
     for id, bundle in enumerate([early, expired, expired, expired]):
         cluster[id].from_client(bundle.caller, bundle, False)
     cluster.run_for(3)

@@ -4,8 +4,8 @@ import msgpack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pbftnet.protocol.snapshots import _cut, _join
-from pbftnet.protocol.values import decode_value, join_values, new_encoder
+from pbftnet.protocol.execution.snapshots import _cut, _join
+from pbftnet.protocol.wire.values import decode_value, join_values, new_encoder
 from tests.protocol import decoders
 from tests.protocol.stories import commit
 

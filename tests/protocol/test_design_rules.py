@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 import pbftnet
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.certificates import Vote
 from pbftnet.protocol.events import Equivocated
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.certificates import Vote
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.behaviours import BadSignatures, Equivocate
 from pbftnet.simulation.workloads import Journal
@@ -100,13 +100,13 @@ def test_a_backup_checks_a_bundle_s_signature_only_where_its_tag_is_wrong(spoils
     commit(cluster, "a")
     checked = []
     for id, node in cluster.nodes.items():
-        pool = node.driver.pool
+        mempool = node.driver.mempool
         verify = node.signer.verify
-        pool._signer = node.signer._replace(
+        mempool._signer = node.signer._replace(
             verify=lambda *signed, id=id, verify=verify: checked.append(id) or verify(*signed)
         )
         if spoils_tags:
-            pool.tag_keys[cluster.client().caller] = bytes(32)
+            mempool.tag_keys[cluster.client().caller] = bytes(32)
     commit(cluster, "b")
     assert (checked, views(cluster, range(4))) == (checks, [0] * 4)
 
@@ -118,7 +118,7 @@ def test_equivocation_leaves_signed_evidence_that_survives_a_restart():
     cluster.run_for(1)
     assert Equivocated(0, 0, 1) in cluster[2].milestones
     cluster.crash(2), cluster.restart(2)
-    one, other = cluster[2].driver.dossier.against[0].votes
+    one, other = cluster[2].driver.equivocations.against[0].votes
     assert one.digest != other.digest
     assert all(map(cluster[1].driver.epochs.notary.is_authentic, (one, other)))
     assert views(cluster, (1, 2, 3)) == [1] * 3
@@ -305,10 +305,10 @@ def test_a_new_view_lowers_the_mark_to_its_last_slot():
     cluster.network.isolate("alice")
     cluster.network.drop(m.ViewChange, senders={3})
     cluster.network.drop(m.PrePrepare)
-    assert cluster[3].driver.replica.ordering.commit_mark == 1
+    assert cluster[3].driver.consensus.ordering.commit_mark == 1
     cluster[0].driver.resign()
-    cluster.run_until(lambda: cluster[3].driver.replica.entered_view == 1)
-    assert cluster[3].driver.replica.ordering.commit_mark == 0
+    cluster.run_until(lambda: cluster[3].driver.consensus.entered_view == 1)
+    assert cluster[3].driver.consensus.ordering.commit_mark == 0
 
 
 def test_a_read_without_a_quorum_of_answers_is_ordered():

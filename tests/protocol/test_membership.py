@@ -3,8 +3,8 @@
 import pytest
 
 from pbftnet import Change
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Bundle
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Bundle
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.cluster import new_member
 from pbftnet.simulation.workloads import VettedJournal
@@ -27,7 +27,7 @@ def test_a_change_takes_a_quorum_of_operators():
     cluster.run_until_quiet()
     assert last.result == [[0, 1, 3], 3, True]
     assert list(cluster.committee.by_id) == [0, 1, 2, 3, 4]
-    [handover] = cluster[4].driver.executor.ledger.membership.handovers
+    [handover] = cluster[4].driver.executor.system.membership.handovers
     assert (handover.epoch, list(handover.approvals)) == (1, [0, 1, 3])
 
 
@@ -47,7 +47,7 @@ def test_every_founder_can_be_replaced_while_a_client_follows():
     commit(cluster, "last")
     cluster.run_until_quiet()
     assert logs(cluster, (4, 5, 6, 7)) == [[0, 1, 2, 3, "last"]] * 4
-    assert cluster[7].driver.replica.ordering.primary == 4
+    assert cluster[7].driver.consensus.ordering.primary == 4
 
 
 @pytest.mark.parametrize(

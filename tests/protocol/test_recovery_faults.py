@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from pbftnet.errors import StorageError
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Batch
 from pbftnet.protocol.events import Restored
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Batch
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.behaviours import LieInCatchUp
 from pbftnet.simulation.safety import check_bounds
@@ -97,7 +97,7 @@ def test_22_a_torn_tail_is_dropped_at_any_offset():
         cluster[2].disk.files[name] = bytearray(whole[:cut])
         cluster.restart(2)
         assert has_prepared(cluster, 2, 1)
-        assert 2 not in cluster[2].driver.replica.ordering.slots
+        assert 2 not in cluster[2].driver.consensus.ordering.slots
     cluster[2].sync_s = 0.001
     cluster.run_until_quiet()
     assert cluster[2].executed == ["a", "b"]
@@ -171,7 +171,7 @@ def test_24_two_replicas_with_empty_disks_follow_but_make_no_quorum():
     cluster.run_for(30)
     assert logs(cluster, range(4)) == [["a"]] * 4
     assert not call.done
-    assert [cluster[id].driver.replica.votes for id in range(4)] == [True, True, False, False]
+    assert [cluster[id].driver.consensus.votes for id in range(4)] == [True, True, False, False]
 
 
 def test_25_votes_for_future_views_and_slots_take_bounded_memory():
@@ -183,8 +183,8 @@ def test_25_votes_for_future_views_and_slots_take_bounded_memory():
         driver.from_peer(3, sign(m.Prepare, number, 1, bytes(32)), 0)
         driver.from_peer(3, sign(m.Commit, 0, number, bytes(32)), 0)
         driver.from_peer(3, sign(m.Checkpoint, 0, number, state.digest, state), 0)
-        driver.from_peer(3, cluster[3].driver.replica.view_changes.sign(number, None, ()), 0)
+        driver.from_peer(3, cluster[3].driver.consensus.view_changes.sign(number, None, ()), 0)
     check_bounds(driver)
-    assert len(driver.replica.ordering.slots[1].prepares.votes) == 1
+    assert len(driver.consensus.ordering.slots[1].prepares.votes) == 1
     commit(cluster, "a")
     assert views(cluster, (0, 1, 2)) == [0] * 3

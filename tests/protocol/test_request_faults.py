@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import Batch
 from pbftnet.protocol.events import Restored, ViewEntered
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Batch
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.behaviours import Censor, Replay, Slow, proposing
 from pbftnet.simulation.client import MISCHIEF
@@ -103,12 +103,12 @@ def test_18_a_timeout_that_delays_inflated_shrinks_again():
     cluster = Simulation(tick_s=0.02)
     cluster.network.latency_s = 0.4
     keep_busy(cluster, 10)
-    assert cluster[1].driver.replica.suspicion.timeout_s > 5
+    assert cluster[1].driver.consensus.suspicion.timeout_s > 5
     cluster.network.latency_s = 0.001
-    cluster.corrupt(cluster[1].driver.replica.ordering.primary, Slow(Random(0), 0.9))
+    cluster.corrupt(cluster[1].driver.consensus.ordering.primary, Slow(Random(0), 0.9))
     view = cluster[1].view
     keep_busy(cluster, 8)
-    assert cluster[2].driver.replica.suspicion.timeout_s == 1
+    assert cluster[2].driver.consensus.suspicion.timeout_s == 1
     assert cluster[2].view == view + 1
 
 
@@ -128,11 +128,11 @@ def test_19_a_primary_cannot_block_reads_by_starving_one_backup():
 def test_20_a_proposal_at_the_edge_of_the_window_needs_no_view_change():
     cluster = Simulation(checkpoint_interval=2, window=4)
     cluster.crash(3)
-    late = cluster.network.drop(m.Checkpoint, m.Stable, to={1, 2})
+    late = cluster.network.drop(m.Checkpoint, m.StableCheckpoint, to={1, 2})
     commit(cluster, 1, 2, 3, 4)
     fifth = cluster.submit(5)
     cluster.run_for(0.05)
-    assert [cluster[id].driver.replica.checkpoints.sequence for id in (0, 1, 2)] == [4, 0, 0]
+    assert [cluster[id].driver.consensus.checkpoints.sequence for id in (0, 1, 2)] == [4, 0, 0]
     cluster.network.lift(late)
     cluster.run_until(lambda: fifth.done)
     assert views(cluster, (0, 1, 2)) == [0] * 3

@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 
-from pbftnet.protocol import messages as m
-from pbftnet.protocol.bundles import NULL_BATCH
-from pbftnet.protocol.certificates import Kind
 from pbftnet.protocol.events import Restored
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import NULL_BATCH
+from pbftnet.protocol.wire.certificates import Kind
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.behaviours import LieInViewChange, forged_certificate, proposing
 from tests.protocol.stories import (
@@ -73,8 +73,8 @@ def test_07_a_forged_certificate_hides_no_true_one(order):
     cluster.run_for(0.01)
     liar = cluster[3].driver
     forged = (forged_certificate(liar, Kind.PREPARE, 1, 1),)
-    view_changes = {id: cluster[id].driver.replica.view_changes.latest[id] for id in (0, 1)}
-    view_changes[3] = liar.replica.view_changes.sign(2, None, forged)
+    view_changes = {id: cluster[id].driver.consensus.view_changes.latest[id] for id in (0, 1)}
+    view_changes[3] = liar.consensus.view_changes.sign(2, None, forged)
     for id in order:
         inject(cluster, id, [2], view_changes[id])
     cluster.network.lift(held_back)
@@ -95,7 +95,7 @@ def test_08_replicas_prepared_on_different_batches_take_the_higher_view():
     network.drop(m.Prepare, to={3}, when=lambda message: message.view == 0)
     network.drop(m.Forward)
     cluster[0].driver.resign()
-    cluster.run_until(lambda: cluster[1].driver.replica.entered_view == 1)
+    cluster.run_until(lambda: cluster[1].driver.consensus.entered_view == 1)
     cluster.client("bob").submit("b")
     cluster.run_until(lambda: has_prepared(cluster, 3, 1))
     assert not has_prepared(cluster, 1, 1)
@@ -110,7 +110,7 @@ def test_09_one_replica_cannot_drag_the_view_upwards():
     cluster = Simulation()
     cluster.corrupt(3)
     for view in (1, 1000, 2**60):
-        view_change = cluster[3].driver.replica.view_changes.sign(view, None, ())
+        view_change = cluster[3].driver.consensus.view_changes.sign(view, None, ())
         inject(cluster, 3, [0, 1, 2], view_change)
         commit(cluster, view)
         cluster.run_for(3)
@@ -125,7 +125,7 @@ def test_10_lost_view_changes_are_sent_again():
     for id in range(4):
         leave_view(cluster, id)
     cluster.run_for(0.5)
-    held = [len(cluster[id].driver.replica.view_changes.latest) for id in range(4)]
+    held = [len(cluster[id].driver.consensus.view_changes.latest) for id in range(4)]
     assert held == [4, 2, 2, 2]
     cluster.network.heal()
     cluster.run_until_quiet()
@@ -180,15 +180,15 @@ def test_12_a_lone_view_changer_follows_along_and_is_there_when_needed():
 
 def test_13_a_view_change_executes_nothing_twice():
     cluster = Simulation(checkpoint_interval=10, window=40)
-    cluster.network.drop(m.Checkpoint, m.Stable, to={2})
+    cluster.network.drop(m.Checkpoint, m.StableCheckpoint, to={2})
     commit(cluster, *range(13))
     cluster.run_for(0.01)
-    assert (cluster[2].sequence, cluster[2].driver.replica.checkpoints.sequence) == (13, 0)
+    assert (cluster[2].sequence, cluster[2].driver.consensus.checkpoints.sequence) == (13, 0)
     sent = record(cluster, m.Prepare, m.Fetch)
     cluster.crash(0)
     commit(cluster, 13)
     cluster.run_for(0.01)
-    assert cluster[2].driver.replica.checkpoints.sequence == 10
+    assert cluster[2].driver.consensus.checkpoints.sequence == 10
     assert {vote.sequence for sender, _, vote in sent if sender == 2} == {11, 12, 13, 14}
     assert cluster[2].executed == list(range(14))
     assert not any(isinstance(each, Restored) for each in cluster[2].milestones)
@@ -213,7 +213,7 @@ def test_14_a_carried_batch_is_not_judged_by_the_clock():
     cluster.network.drop(m.Commit, when=lambda message: message.view == 0)
     cluster.submit("a")
     cluster.run_until(lambda: all(has_prepared(cluster, id, 1) for id in range(4)))
-    proposed = cluster[1].driver.replica.ordering.slots[1].prepared.digest
+    proposed = cluster[1].driver.consensus.ordering.slots[1].prepared.digest
     cluster.pause(2, 1800), cluster.pause(3, 1800)
     # Their clocks also go back, so that the batch is both long past and far ahead.
     cluster[2].clock_error_s = -7200

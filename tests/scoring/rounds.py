@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pbftnet_learner.model_file import encode_model, read_model
+from pbftnet_learner.formats.model import encode_model, read_model
+from pbftnet_learner.formats.update import encode_changes, read_update
 from pbftnet_learner.rules import builtin_rule
-from pbftnet_learner.update_file import encode_changes, read_update
 from pbftnet_learner.verdict import Terms, next_model, reach_verdict
 
 SHAPES = {"weight": (90, 101), "bias": (90,), "gain": (), "norm.running_var": (16,)}

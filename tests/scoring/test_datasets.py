@@ -6,7 +6,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from pbftnet_learner.datasets import DataError, load_dataset
+from pbftnet_learner.models.datasets import DataError, load_dataset
 
 LABELS = np.arange(10) % 2
 IMAGES = np.broadcast_to((LABELS * 255).astype(np.uint8)[:, None, None, None], (10, 8, 6, 3))

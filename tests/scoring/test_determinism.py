@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pbftnet_learner.formats.model import encode_model, read_model
+from pbftnet_learner.formats.update import Update
 from pbftnet_learner.geometry import measure
-from pbftnet_learner.model_file import encode_model, read_model
-from pbftnet_learner.update_file import Update
 from tests.scoring.transcript import digest
 
 # Members on different releases must agree too. If this changes, so has the rule or a format.

@@ -13,11 +13,11 @@ from pbftnet_bench.experiments.cohort import train_in_turn, train_mlps_together
 from pbftnet_bench.experiments.results import Settings, summarize
 from pbftnet_bench.experiments.roster import BUDGET, split
 from pbftnet_bench.experiments.runner import Experiment
-from pbftnet_cli.experiment import experiment
-from pbftnet_learner.datasets import load_dataset
-from pbftnet_learner.model_file import read_model
-from pbftnet_learner.models import build_model, encode_module
-from pbftnet_learner.training import Recipe
+from pbftnet_cli.learning.experiment import experiment
+from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.models.datasets import load_dataset
+from pbftnet_learner.models.networks import build_model, encode_module
+from pbftnet_learner.models.sgd import Recipe
 
 USERS_MODULE = """
 import numpy as np

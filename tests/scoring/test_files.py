@@ -6,9 +6,9 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pbftnet_learner.model_file import encode_model, read_model
-from pbftnet_learner.tensor_file import BadFile
-from pbftnet_learner.update_file import encode_update, max_update_bytes, read_update
+from pbftnet_learner.formats.container import BadFile
+from pbftnet_learner.formats.model import encode_model, read_model
+from pbftnet_learner.formats.update import encode_update, max_update_bytes, read_update
 from tests.scoring.rounds import first_model, noise
 
 BASE = first_model()

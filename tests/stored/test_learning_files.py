@@ -7,9 +7,9 @@ import torch
 
 from pbftnet_chain import open_store
 from pbftnet_learner import TorchLearner
-from pbftnet_learner.model_file import read_model
+from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.trainer.journal import open_journal
-from pbftnet_learner.verdict_file import VerdictFile
 from tests.stored.committees import STORED, copy_committee
 
 TASK = json.loads((STORED / "learning/task.json").read_text())

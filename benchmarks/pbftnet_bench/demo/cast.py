@@ -10,10 +10,10 @@ from pbftnet_bench.experiments.attacks import paper_data
 from pbftnet_bench.experiments.plots import plot_runs
 from pbftnet_bench.experiments.results import Round, summarize
 from pbftnet_bench.experiments.roster import BUDGET, ROSTER, split
-from pbftnet_learner.datasets import load_dataset
-from pbftnet_learner.models import build_model, encode_module, set_weights
+from pbftnet_learner.models.datasets import load_dataset
+from pbftnet_learner.models.networks import build_model, encode_module, set_weights
+from pbftnet_learner.models.sgd import Recipe, accuracy
 from pbftnet_learner.trainer.torch_learner import Classifier
-from pbftnet_learner.training import Recipe, accuracy
 from pbftnet_learner.verdict import Verdict
 from pbftnet_learner.weights import read_base
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pbftnet_bench.demo.stage import Stage, open_stage
+from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.rules import builtin_rule
-from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import Watch, watch_task
 lazy from pbftnet_bench.demo.cast import Cast
 

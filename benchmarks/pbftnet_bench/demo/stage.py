@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pbftnet
-from pbftnet.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND
 from pbftnet_chain import (
     ChainKey,
     Meta,
@@ -30,7 +30,7 @@ from pbftnet_chain import (
 from pbftnet_chain.settings import OVERRIDES
 from pbftnet_learner.trainer.journal import open_journal
 from pbftnet_learner.trainer.learners import Learner
-from pbftnet_learner.trainer.participation import Trainer
+from pbftnet_learner.trainer.trainer import Trainer
 from pbftnet_learner.watching import Watch
 
 APP = "pbftnet_learner:Referee"

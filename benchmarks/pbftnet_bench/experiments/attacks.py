@@ -7,7 +7,7 @@ import torch
 
 import pbftnet
 from pbftnet_bench.experiments.roster import ROSTER, User, seed_for
-from pbftnet_learner.datasets import Examples
+from pbftnet_learner.models.datasets import Examples
 
 _ATTACKERS = [user for user in ROSTER if user.attacker_type]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pbftnet
 from pbftnet_bench.experiments.roster import ROSTER, seed_for
 from pbftnet_learner.exact import Floats
+from pbftnet_learner.formats.update import Update
 from pbftnet_learner.rules import RULES, Judgement, Rule, Uploads
 from pbftnet_learner.selection import Offer
-from pbftnet_learner.update_file import Update
 
 BASELINES = ("random", "greedy", "multi-krum", "nnm-trimmed-mean", "oracle")
 _ATTACKER_COUNT = sum(1 for user in ROSTER if user.attacker_type)

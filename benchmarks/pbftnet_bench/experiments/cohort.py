@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from pbftnet_learner.datasets import Examples
-from pbftnet_learner.model_file import Model
-from pbftnet_learner.models import get_weights, set_weights
-from pbftnet_learner.tensor_file import Tensors
-from pbftnet_learner.training import Recipe, train_locally
+from pbftnet_learner.formats.container import Tensors
+from pbftnet_learner.formats.model import Model
+from pbftnet_learner.models.datasets import Examples
+from pbftnet_learner.models.networks import get_weights, set_weights
+from pbftnet_learner.models.sgd import Recipe, train_locally
 
 
 def flatten(base: Model, weights: Tensors) -> torch.Tensor:

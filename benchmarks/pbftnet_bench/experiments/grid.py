@@ -15,10 +15,10 @@ from pbftnet_bench.experiments.cohort import flatten, train_mlps_together, unfla
 from pbftnet_bench.experiments.results import Settings, summarize
 from pbftnet_bench.experiments.roster import ROSTER, seed_for, split
 from pbftnet_bench.experiments.runner import Experiment, prepare_dataset
-from pbftnet_learner.datasets import Dataset
-from pbftnet_learner.model_file import read_model
-from pbftnet_learner.models import build_model, encode_module, set_weights
-from pbftnet_learner.training import Recipe, accuracy
+from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.models.datasets import Dataset
+from pbftnet_learner.models.networks import build_model, encode_module, set_weights
+from pbftnet_learner.models.sgd import Recipe, accuracy
 
 RULES = ("oracle", "robust", "paper", "multi-krum", "nnm-trimmed-mean")
 # The robust rule was tuned on seeds 0, 1 and 2.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from pbftnet_bench.experiments.roster import BUDGET
-from pbftnet_learner.training import Recipe
+from pbftnet_learner.models.sgd import Recipe
 from pbftnet_learner.verdict import Verdict
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import pbftnet
-from pbftnet_learner.datasets import Examples
+from pbftnet_learner.models.datasets import Examples
 
 BUDGET = 1000
 _BIDS = (32, 113, 94, 110, 63, 36, 79, 82, 27, 81, 97, 39, 23, 93, 74, 71, 47, 53, 112, 71)

@@ -13,13 +13,13 @@ from pbftnet_bench.experiments.baselines import Blind, load_rule
 from pbftnet_bench.experiments.cohort import flatten, train_in_turn, train_mlps_together, unflatten
 from pbftnet_bench.experiments.results import Round, Settings
 from pbftnet_bench.experiments.roster import ROSTER, User, seed_for, split
-from pbftnet_learner.datasets import Dataset, Examples, load_dataset
-from pbftnet_learner.model_file import Model, read_model
-from pbftnet_learner.models import build_model, encode_module, set_weights
+from pbftnet_learner.formats.container import BadFile
+from pbftnet_learner.formats.model import Model, read_model
+from pbftnet_learner.formats.update import encode_changes, read_update
+from pbftnet_learner.models.datasets import Dataset, Examples, load_dataset
+from pbftnet_learner.models.networks import build_model, encode_module, set_weights
+from pbftnet_learner.models.sgd import accuracy
 from pbftnet_learner.selection import Offer
-from pbftnet_learner.tensor_file import BadFile
-from pbftnet_learner.training import accuracy
-from pbftnet_learner.update_file import encode_changes, read_update
 from pbftnet_learner.verdict import ONE, Terms, next_model, reach_verdict
 
 _TASK = "experiment"

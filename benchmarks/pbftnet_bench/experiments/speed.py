@@ -14,11 +14,11 @@ import numpy as np
 from flwr.server.strategy.aggregate import aggregate_krum
 
 from pbftnet_bench.experiments.roster import BUDGET, ROSTER
-from pbftnet_learner.model_file import read_model
-from pbftnet_learner.models import build_model, encode_module
+from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.formats.update import encode_update, read_update
+from pbftnet_learner.models.networks import build_model, encode_module
 from pbftnet_learner.rules import Robust
 from pbftnet_learner.selection import Offer, knapsack
-from pbftnet_learner.update_file import encode_update, read_update
 from pbftnet_learner.verdict import ONE, Terms, next_model, reach_verdict
 
 _REPEATS = 7

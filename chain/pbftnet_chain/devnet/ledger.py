@@ -20,7 +20,7 @@ from eth.vm.spoof import SpoofTransaction
 from eth_typing import Address, BlockNumber, Hash32
 from eth_utils import ValidationError, keccak
 
-from pbftnet_chain.client import DEVNET_CHAIN_ID
+from pbftnet_chain.evm.client import DEVNET_CHAIN_ID
 
 GAS_LIMIT = 30_000_000
 BASE_FEE = 10**9

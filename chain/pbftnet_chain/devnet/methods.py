@@ -7,8 +7,8 @@ from eth.constants import CREATE_CONTRACT_ADDRESS, ZERO_ADDRESS
 from eth_typing import Address
 from eth_utils import decode_hex, encode_hex, to_canonical_address
 
-from pbftnet_chain.client import DEVNET_CHAIN_ID
 from pbftnet_chain.devnet.ledger import BASE_FEE, GAS_LIMIT, Block, Ledger
+from pbftnet_chain.evm.client import DEVNET_CHAIN_ID
 
 Json = dict[str, Any]
 

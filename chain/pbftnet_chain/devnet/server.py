@@ -12,7 +12,7 @@ from aiohttp import web
 from pbftnet import ConfigError
 from pbftnet_chain.devnet.ledger import ExecutionFailed, Ledger
 from pbftnet_chain.devnet.methods import Json, Methods
-from pbftnet_chain.rpc import revert_reason
+from pbftnet_chain.evm.rpc import revert_reason
 
 MAX_REQUEST_BYTES = 2**20
 

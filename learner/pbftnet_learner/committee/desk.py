@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pbftnet_learner.committee.docket import Docket, Proposal
+from pbftnet_learner.committee.state import Docket, Proposal
 from pbftnet_learner.watching import Signal
 
 

@@ -6,8 +6,8 @@ import msgspec
 
 import pbftnet
 from pbftnet_learner.committee.desk import Desk
-from pbftnet_learner.committee.docket import Docket, Proposal, read_request, to_value
-from pbftnet_learner.committee.duties import serve_tasks
+from pbftnet_learner.committee.state import Docket, Proposal, read_request, to_value
+from pbftnet_learner.committee.tasks import serve_tasks
 
 # A proposer that is declined asks again, so this bounds no computation.
 _VALIDATION_PATIENCE_S = 30.0

@@ -3,7 +3,7 @@
 import pbftnet
 from pbftnet_learner.rules.interface import Judgement, Rule, Uploads
 from pbftnet_learner.rules.paper import Paper
-from pbftnet_learner.rules.robust import Robust
+from pbftnet_learner.rules.robust.rule import Robust
 
 __all__ = ["RULES", "Judgement", "Paper", "Robust", "Rule", "Uploads", "builtin_rule"]
 

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from pbftnet_learner.aggregation import weighted_sum
 from pbftnet_learner.exact import Floats
+from pbftnet_learner.formats.model import Model
+from pbftnet_learner.formats.update import Update
 from pbftnet_learner.geometry import Geometry, measure
-from pbftnet_learner.model_file import Model
 from pbftnet_learner.selection import Offer, knapsack
-from pbftnet_learner.update_file import Update
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import pbftnet
-from pbftnet_learner.tensor_file import Tensors
+from pbftnet_learner.formats.container import Tensors
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import pbftnet
-from pbftnet_learner.datasets import Examples
-from pbftnet_learner.models import get_weights, set_weights
-from pbftnet_learner.tensor_file import Tensors
+from pbftnet_learner.formats.container import Tensors
+from pbftnet_learner.models.datasets import Examples
+from pbftnet_learner.models.networks import get_weights, set_weights
+from pbftnet_learner.models.sgd import Recipe, best_device, train_locally
 from pbftnet_learner.trainer.learners import Assignment, Learner
-from pbftnet_learner.training import Recipe, best_device, train_locally
 
 
 class TorchLearner(Learner):

@@ -1,0 +1,1 @@
+"""Running nodes under load and faults."""

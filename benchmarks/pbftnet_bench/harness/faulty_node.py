@@ -1,0 +1,163 @@
+"""The daemon of `pbftnet node`, with its messages passing through whatever its orders say.
+
+Only the benchmark starts this. The orders are a file that it rewrites as faults come and go.
+"""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import msgspec
+import typer
+
+import pbftnet
+from pbftnet.protocol.outbox import Destination
+from pbftnet.protocol.wire.bundles import Caller
+from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.simulation.behaviours import BEHAVIOURS, Behaviour
+
+_POLL_S = 0.02
+
+
+class Orders(msgspec.Struct, frozen=True):
+    behaviour: str | None = None
+    """A name in `pbftnet.simulation.behaviours.BEHAVIOURS`, or `module:Class`."""
+    arguments: dict[str, Any] = {}
+    cut_members: frozenset[int] = frozenset()
+    """Nothing passes between this node and these, in either direction."""
+    cut_clients: bool = False
+    delay_s: float = 0.0
+    """On all that it sends, and on what clients send it."""
+    jitter_s: float = 0.0
+
+
+def orders_path(config: pbftnet.Config, id: int) -> Path:
+    return config.folder / f"orders-{id}.json"
+
+
+def filtered_counter(kind: type[Wire], to: int) -> str:
+    """In a node's report, counts such messages to one member that its behaviour was given."""
+    return f"filtered_{kind.__name__}_to_{to}"
+
+
+def load_behaviour(name: str) -> Callable[..., Behaviour]:
+    found: Callable[..., Behaviour] = BEHAVIOURS.get(name) or pbftnet.load_object(name)
+    return found
+
+
+class DelayLine:
+    """One direction of one link. As on TCP, nothing overtakes."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[float, Callable[[], None]]] = deque()
+
+    def add(self, delay_s: float, deliver: Callable[[], None]) -> None:
+        if not (delay_s or self._waiting):
+            deliver()
+            return
+        self._waiting.append((time.monotonic() + delay_s, deliver))
+        if len(self._waiting) == 1:
+            self._sleep()
+
+    def _sleep(self) -> None:
+        asyncio.get_running_loop().call_later(self._waiting[0][0] - time.monotonic(), self._deliver)
+
+    def _deliver(self) -> None:
+        self._waiting.popleft()[1]()
+        while self._waiting and self._waiting[0][0] <= time.monotonic():
+            self._waiting.popleft()[1]()
+        if self._waiting:
+            self._sleep()
+
+
+class Saboteur:
+    """Stands between a node's driver and its streams."""
+
+    def __init__(self, node: pbftnet.Node) -> None:
+        self._engine = engine = node.engine
+        self._driver = driver = engine.driver
+        self._random = Random(node.id)
+        self._orders = Orders()
+        self._behaviour = Behaviour(self._random)
+        self._outbound: defaultdict[int | Caller, DelayLine] = defaultdict(DelayLine)
+        self._inbound: defaultdict[Caller, DelayLine] = defaultdict(DelayLine)
+        self._transmit, engine.transmit = engine.transmit, self._send
+        self._from_peer, self._from_client = driver.from_peer, driver.from_client
+        vars(driver).update(from_peer=self._hear_peer, from_client=self._hear_client)
+
+    def obey(self, orders: Orders) -> None:
+        if (orders.behaviour, orders.arguments) != (self._orders.behaviour, self._orders.arguments):
+            kind = load_behaviour(orders.behaviour) if orders.behaviour else Behaviour
+            self._behaviour = kind(self._random, **orders.arguments)
+        self._orders = orders
+
+    def _send(self, messages: list[tuple[Destination, Wire]]) -> None:
+        orders = self._orders
+        if orders == _NO_ORDERS:
+            self._transmit(messages)
+            return
+        if orders.behaviour:
+            self._driver.outbox.counters.update(
+                filtered_counter(type(message), to)
+                for to, message in messages
+                if isinstance(to, int)
+            )
+        groups: defaultdict[tuple[int | Caller, float], list[tuple[Destination, Wire]]]
+        groups = defaultdict(list)
+        for to, message, held_s in self._behaviour.filter(self._driver, messages):
+            if not (to in orders.cut_members if isinstance(to, int) else orders.cut_clients):
+                groups[to, held_s].append((to, message))
+        for (to, held_s), group in groups.items():
+            if held_s:
+                asyncio.get_running_loop().call_later(held_s, self._put_on_link, to, group)
+            else:
+                self._put_on_link(to, group)
+
+    def _put_on_link(self, to: int | Caller, group: list[tuple[Destination, Wire]]) -> None:
+        self._outbound[to].add(self._link_delay_s(), partial(self._transmit, group))
+
+    def _hear_peer(self, sender: int, message: Any, now: float) -> None:
+        if sender not in self._orders.cut_members:
+            self._from_peer(sender, message, now)
+
+    def _hear_client(self, caller: Caller, message: Any) -> bool:
+        if self._orders.cut_clients:
+            return True
+        if not self._orders.delay_s:
+            return self._from_client(caller, message)
+
+        def deliver() -> None:
+            self._from_client(caller, message)
+            self._engine.wake()
+
+        self._inbound[caller].add(self._link_delay_s(), deliver)
+        return True
+
+    def _link_delay_s(self) -> float:
+        return max(0, self._orders.delay_s + self._orders.jitter_s * self._random.uniform(-1, 1))
+
+
+_NO_ORDERS = Orders()
+
+
+async def follow_orders(node: pbftnet.Node) -> None:
+    saboteur, path = Saboteur(node), orders_path(node.config, node.id)
+    while True:
+        saboteur.obey(msgspec.json.decode(path.read_bytes(), type=Orders))
+        await asyncio.sleep(_POLL_S)
+
+
+def main(id: int = typer.Option(), config: str = typer.Option()) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    loaded = pbftnet.load_config(config)
+    pbftnet.Daemon(loaded, id, pbftnet.load_application(loaded.app), [follow_orders]).run()
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,106 @@
+"""What one run of the benchmark is asked to do."""
+
+import math
+from dataclasses import dataclass
+
+import pbftnet
+from pbftnet.protocol.limits import MIB
+from pbftnet_bench.harness import workloads
+from pbftnet_bench.harness.workloads import KEY_VALUE, TALLY, Pool
+
+MAX_SIZE = 16 * MIB
+MAX_CLIENTS = 1000
+MAX_KEYS = 10_000_000
+MAX_WAITING_CALLS = 200_000
+MAX_WAITING_BYTES = 1024 * MIB
+DEFAULT_FOLDER = "/var/tmp"
+"""Unlike /tmp, it is on a disk nearly everywhere, so that a sync costs what it does in use."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    nodes: int = 4
+    size: int = 128
+    clients: int = 2
+    inflight: int | None = None
+    """For each client. None has the warm-up choose it."""
+    rate: float | None = None
+    """Calls a second from all clients, in an open loop."""
+    duration: float = 5.0
+    warm_up: float = 1.5
+    faults: tuple[str, ...] = ()
+    app: str | None = None
+    workload: str | None = None
+    keys: int | None = None
+    """Run the key-value application, filled with this many keys."""
+    folder: str = DEFAULT_FOLDER
+    config: str | None = None
+    """The committee file of a cluster that is running already."""
+    key: str | None = None
+    timeout: float = 30.0
+    takes_orders: bool = False
+    """Start nodes that can be made faulty, even though `faults` is empty."""
+
+    def __post_init__(self) -> None:
+        for option, value, least, most in (
+            ("size", self.size, 0, MAX_SIZE),
+            ("clients", self.clients, 1, MAX_CLIENTS),
+            ("inflight", self.inflight, 1, MAX_WAITING_CALLS),
+            ("rate", self.rate, 0.01, 10_000_000),
+            ("duration", self.duration, 0.1, 86_400),
+            ("warm-up", self.warm_up, 0, 3600),
+            ("keys", self.keys, 1, MAX_KEYS),
+            ("timeout", self.timeout, 0.1, 3600),
+        ):
+            if value is not None and not least <= value <= most:
+                raise pbftnet.ConfigError(
+                    f"--{option} runs from {least:,} to {most:,}, not {value}"
+                )
+        for is_wrong, reason in (
+            (self.rate and self.inflight, "--rate is an open loop and --inflight a closed one"),
+            (self.config and self.faults, "--config loads your cluster and --fault harms its own"),
+            (self.config and self.app, "--config uses the application that is running, not --app"),
+            (self.keys and (self.app or self.workload), "--keys has its own --app and --workload"),
+        ):
+            if is_wrong:
+                raise pbftnet.ConfigError(f"{reason}. Give one of them.")
+        if self.clients * (self.inflight or 1) > most_waiting(self.size):
+            raise pbftnet.ConfigError(
+                f"at most {most_waiting(self.size):,} calls of {self.size:,} bytes may wait at "
+                "once. Lower --clients or --inflight."
+            )
+
+
+def most_waiting(size: int) -> int:
+    return min(MAX_WAITING_CALLS, math.ceil(MAX_WAITING_BYTES / (size or 1)))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The application and the requests that some settings come to."""
+
+    app: str
+    pool: Pool
+    size: int
+    keys: int = 0
+    """How many of the benchmark's own keys are put in a key-value store."""
+    is_tallied: bool = False
+
+
+def plan_traffic(settings: Settings) -> Traffic:
+    app, size = settings.app, settings.size
+    if settings.config:
+        app = pbftnet.load_config(settings.config).app or KEY_VALUE
+    elif app:
+        pbftnet.load_application(app)
+    if settings.workload:
+        workload = pbftnet.load_object(settings.workload)
+        return Traffic(app or KEY_VALUE, *workloads.workload_pool(workload))
+    if settings.keys or app == KEY_VALUE:
+        keys = settings.keys or min(1000, most_waiting(16 * size))
+        return Traffic(KEY_VALUE, workloads.put_pool(keys, size), size, keys)
+    if settings.config and app != TALLY:
+        raise pbftnet.ConfigError(f"that cluster runs {app}. Give it requests with --workload.")
+    return Traffic(
+        app or TALLY, workloads.payload_pool(size), size, is_tallied=app in (None, TALLY)
+    )

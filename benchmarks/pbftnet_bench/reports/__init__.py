@@ -1,0 +1,1 @@
+"""Tables, plots and JSON from what was measured."""

@@ -1,0 +1,1 @@
+"""Where updates and models are kept, by their CIDs."""

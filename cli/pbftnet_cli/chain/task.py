@@ -1,0 +1,166 @@
+"""`pbftnet task`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pbftnet_chain import (
+    Meta,
+    Phase,
+    RoundStatus,
+    format_amount,
+    open_store,
+    parse_address,
+    publish_task,
+    read_task_file,
+)
+from pbftnet_cli.chain.options import (
+    KeyOption,
+    RecipientOption,
+    TaskArgument,
+    report,
+    unlock,
+    with_meta,
+)
+from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
+
+app = typer.Typer(help="Publish and follow learning tasks.")
+
+
+@app.command()
+def publish(
+    file: Annotated[Path, typer.Argument(help="The task file, in TOML.")],
+    key: KeyOption,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Publish a task, and pay rounds × budget into its escrow."""
+    settings, weights = read_task_file(file)
+    publisher = unlock(key)
+
+    async def run(meta: Meta) -> str:
+        async with open_store(meta.chain.settings, user=publisher.address) as store:
+            return (await publish_task(meta, store, publisher, settings, weights)).address
+
+    address = with_meta(config, run)
+    report(
+        as_json,
+        {"task": address, "escrow": settings.escrow, "initial_model": settings.initial_model},
+        f"Published {address}, with {format_amount(settings.escrow)} in escrow.",
+    )
+
+
+@app.command("list")
+def list_tasks(
+    finished: Annotated[bool, typer.Option("--all", help="Finished tasks too.")] = False,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """List the open tasks."""
+
+    async def run(meta: Meta) -> None:
+        rows, lines = [], []
+        for address in await (meta.all_tasks() if finished else meta.open_tasks()):
+            task = await meta.task(address)
+            status, budget = await task.status(), task.settings.budget
+            rows.append(summarise(status) | {"publisher": task.publisher, "budget": budget})
+            lines.append(f"{address}  {format_amount(budget)} a round  {describe(status)}")
+        report(as_json, {"tasks": rows}, *lines or ["There are no tasks to list."])
+
+    with_meta(config, run)
+
+
+@app.command()
+def show(
+    task: TaskArgument, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
+) -> None:
+    """Show a task's settings, round, money and settled rounds."""
+
+    async def run(meta: Meta) -> None:
+        found = await meta.task(task)
+        state, funds, history = await found.state(), await found.funds(), await found.history()
+        settings = dict(found.settings)
+        report(
+            as_json,
+            summarise(state)
+            | {
+                "publisher": found.publisher,
+                "settings": settings,
+                "funds": funds._asdict(),
+                "roster": state.roster,
+                "uploads": [upload._asdict() for upload in state.uploads],
+                "settled": [settled._asdict() for settled in history],
+            },
+            f"{found.address}, published by {found.publisher}: {describe(state)}",
+            f"Roster: {len(state.roster)} trainers. Model: {state.model}",
+            "Money: " + ", ".join(f"{k} {format_amount(v)}" for k, v in funds._asdict().items()),
+            *(f"  {k} = {json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()),
+            *(
+                f"Round {s.round}: block {s.block}, {format_amount(s.spent)}, verdict {s.verdict}"
+                for s in history
+            ),
+        )
+
+    with_meta(config, run)
+
+
+@app.command()
+def stop(task: TaskArgument, key: KeyOption, config: ConfigOption = DEFAULT_CONFIG) -> None:
+    """End a task once its open round is settled."""
+    publisher = unlock(key)
+
+    async def run(meta: Meta) -> RoundStatus:
+        found = await meta.task(task)
+        await found.stop(publisher)
+        return await found.status()
+
+    status = with_meta(config, run)
+    when = "has ended" if status.phase is Phase.ENDED else f"ends after round {status.last_round}"
+    print(f"The task {when}. `pbftnet task refund` then returns what was not spent.")
+
+
+@app.command()
+def refund(
+    task: TaskArgument,
+    key: KeyOption,
+    to: RecipientOption = None,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Take back what an ended task did not spend, or end one that the committee has abandoned."""
+    publisher, recipient = unlock(key), to and parse_address(to)
+
+    async def run(meta: Meta) -> int:
+        return await (await meta.task(task)).refund(publisher, recipient)
+
+    wei = with_meta(config, run)
+    report(as_json, {"refunded": wei}, f"Refunded {format_amount(wei)}.")
+
+
+@app.command()
+def leave(task: TaskArgument, key: KeyOption, config: ConfigOption = DEFAULT_CONFIG) -> None:
+    """Get off a task's roster, so that its rounds do not wait for this trainer."""
+    trainer = unlock(key)
+
+    async def run(meta: Meta) -> None:
+        await (await meta.task(task)).leave(trainer)
+
+    with_meta(config, run)
+    print(f"{trainer.address} is off the roster.")
+
+
+def summarise(status: RoundStatus) -> dict[str, Any]:
+    names = ("task", "round", "last_round", "closes_at", "model", "verdict")
+    return {name: getattr(status, name) for name in names} | {"phase": status.phase.name.lower()}
+
+
+def describe(status: RoundStatus) -> str:
+    round = f"round {status.round} of {status.last_round}"
+    return {
+        Phase.WAITING: f"{round} waits for trainers",
+        Phase.UPLOADING: f"{round} takes uploads for {status.closes_at - status.time} s more",
+        Phase.CLOSED: f"{round} is being settled, with {status.upload_count} uploads",
+        Phase.ENDED: f"ended after {status.last_round} rounds",
+    }[status.phase]

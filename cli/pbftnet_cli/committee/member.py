@@ -1,0 +1,193 @@
+"""`pbftnet member`."""
+
+import asyncio
+import json
+import stat
+from dataclasses import replace as with_fields
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import pbftnet
+from pbftnet import Change, Config, ConfigError, Member
+from pbftnet.client.client import DEFAULT_TIMEOUT_S
+from pbftnet.config.file import member_table
+from pbftnet.config.key_files import observer_key
+from pbftnet_cli.options import (
+    DEFAULT_CONFIG,
+    ClientKeyOption,
+    ConfigOption,
+    JsonOption,
+    TimeoutOption,
+    is_on_chain,
+)
+from pbftnet_cli.text import one_line
+lazy from pbftnet_chain import ChainError, open_meta, sign_handover
+
+app = typer.Typer(
+    help="Change the members or clients of a running committee. A change takes effect once a "
+    "quorum of operators have run the same command; each key in this folder counts."
+)
+
+CardArgument = Annotated[Path, typer.Argument(help="From `pbftnet keygen`.")]
+Leaver = Annotated[str, typer.Argument(metavar="ID|NAME", help="A member's id or a client's name.")]
+
+
+@app.command()
+def add(
+    card: CardArgument,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve adding a member or a client."""
+    new = pbftnet.read_card(card)
+    change = Change(add=new) if isinstance(new, Member) else Change(add_client=new)
+    _approve(change, config, timeout, as_json)
+
+
+@app.command()
+def remove(
+    old: Leaver,
+    client: Annotated[bool, typer.Option("--client", help="The name is all digits.")] = False,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve removing a member or a client."""
+    id = None if client else _member_id(old)
+    change = Change(remove_client=old) if id is None else Change(remove=id)
+    _approve(change, config, timeout, as_json)
+
+
+@app.command()
+def replace(
+    old: Leaver,
+    card: CardArgument,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve a swap in one step: for a new key, a new address or a lost disk."""
+    new = pbftnet.read_card(card)
+    if not isinstance(new, Member):
+        change = Change(add_client=new, remove_client=old)
+    elif (id := _member_id(old)) is not None:
+        change = Change(add=new, remove=id)
+    else:
+        raise ConfigError(f"{card} is a member's card, so name the member it replaces by its id.")
+    _approve(change, config, timeout, as_json)
+
+
+@app.command("list")
+def list_all(
+    key: ClientKeyOption = None, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
+) -> None:
+    """Show the members and clients that the running committee admits."""
+    current, found = _ask(config, key)
+    committee = current.committee
+    clients = {name: public.hex() for name, public in sorted((found.clients or {}).items())}
+    if as_json:
+        members = [member_table(member) for member in committee.members]
+        print(json.dumps({"epoch": committee.epoch, "members": members, "clients": clients}))
+        return
+    print(f"Epoch {committee.epoch}. A change needs {committee.quorum} of these members:")
+    for m in committee.members:
+        print(one_line(f"  {m.id}  {m.public_key.hex()}  {m.address}  {m.account}".rstrip()))
+    print("Clients:", *(f"  {name}  {public}" for name, public in clients.items()), sep="\n")
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(help="A file that does not exist yet.")],
+    key: ClientKeyOption = None,
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Write the present committee's file, for a new member or a client that has lost touch."""
+    current, _ = _ask(config, key)
+    chain = current.chain
+    if chain and not current.path.stat().st_mode & stat.S_IROTH:
+        # Whoever hid the file did so for the provider's URL.
+        chain = {name: value for name, value in chain.items() if name != "rpc"}
+    pbftnet.write_config(with_fields(current, path=file, chain=chain))
+    print(f"Wrote {file}, with the members of epoch {current.committee.epoch}.")
+
+
+@app.command()
+def update(key: ClientKeyOption = None, config: ConfigOption = DEFAULT_CONFIG) -> None:
+    """Bring this folder's committee file up to date."""
+    current, _ = _ask(config, key)
+    print(_update(current) or f"{current.path.name} is up to date.")
+
+
+def _ask(path: Path, key: str | None) -> tuple[Config, pbftnet.CommitteeStatus]:
+    config = pbftnet.load_config(path)
+
+    async def ask() -> pbftnet.CommitteeStatus:
+        async with pbftnet.connect(config, key or observer_key(config)) as client:
+            return await pbftnet.survey(client)
+
+    found = asyncio.run(ask())
+    return pbftnet.current_config(config, found), found
+
+
+def _member_id(text: str) -> int | None:
+    digits = text.removeprefix("node-")
+    return int(digits) if digits.isdecimal() and len(digits) < 19 else None
+
+
+def _approve(change: Change, path: Path, timeout: float, as_json: bool) -> None:
+    config, attach = pbftnet.load_config(path), None
+    if is_on_chain(config) and change.changes_members:
+        attach = partial(sign_handover, config)
+    approval, current = asyncio.run(pbftnet.approve_change(config, change, attach, timeout))
+    if approval.done:
+        updated = None if current is None else _update(current)
+        lines = ["The change is in force.", updated, *_next_steps(change)]
+        if change.add is not None and is_on_chain(config):
+            lines.append(asyncio.run(_fund(config, change.add)))
+    else:
+        lines = [
+            f"Approved by {', '.join(f'node {id}' for id in approval.approvals)}: "
+            f"{len(approval.approvals)} of the {approval.needed} needed.",
+            "More operators must run the same command. After that, run `pbftnet member update`.",
+        ]
+    print(json.dumps(approval._asdict()) if as_json else "\n".join(filter(None, lines)))
+
+
+def _update(current: Config) -> str | None:
+    if not pbftnet.advance_config(current):
+        return None
+    return (
+        f"{current.path.name} now lists the members and clients of epoch {current.committee.epoch}."
+    )
+
+
+def _next_steps(change: Change) -> list[str]:
+    steps = []
+    if change.remove is not None:
+        steps.append(f"Stop node {change.remove}. Its key counts for nothing now.")
+    if change.add is not None:
+        steps.append(
+            f"Start `pbftnet node --id {change.add.id}` now, beside its keys/ and a file of this "
+            "epoch, which `pbftnet member export FILE` writes. It fetches the state by itself."
+        )
+    if change.add_client is not None:
+        steps.append(f"The client can connect now, with --key {change.add_client[0]}.")
+    return steps
+
+
+async def _fund(config: Config, member: Member) -> str | None:
+
+    try:
+        async with open_meta(config) as meta:
+            await meta.check()
+            if meta.chain.is_devnet:
+                await meta.chain.fund(member.account)
+            if await meta.chain.balance(member.account):
+                return None
+    except ChainError as error:
+        return f"Check that its account {member.account} has money for fees: {error}"
+    return f"Send its account {member.account} some money, for fees."

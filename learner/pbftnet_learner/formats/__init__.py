@@ -1,0 +1,1 @@
+"""The files that trainers, members and publishers exchange."""

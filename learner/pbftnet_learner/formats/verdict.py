@@ -1,0 +1,91 @@
+"""The file that a settlement names: the verdict, and what it was reached from."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+import pbftnet_chain
+from pbftnet_chain import Award, ModelStore
+from pbftnet_learner.formats.container import BadFile
+from pbftnet_learner.verdict import ONE, Verdict
+
+CHAIN_UNITS = pbftnet_chain.ONE // ONE
+"""How many of the contracts' fixed-point units make one of a verdict's."""
+_MAX_BYTES = 1 << 20
+
+
+class Outcome(NamedTuple):
+    """What one round's verdict says of one trainer."""
+
+    round: int
+    score: float | None
+    """From −1 to 1; None if the round was void."""
+    payment: int
+    flagged: bool
+    reason: str
+    """Why the update was flagged or not bought; empty if it was bought."""
+
+    def __str__(self) -> str:
+        if self.score is None:
+            return f"round {self.round} was void: {self.reason}"
+        if self.payment:
+            result = f"bought for {pbftnet_chain.format_amount(self.payment)}"
+        else:
+            result = f"{'flagged' if self.flagged else 'not bought'}: {self.reason}"
+        return f"round {self.round}: score {self.score:.2f}, {result}"
+
+
+class VerdictFile(msgspec.Struct, frozen=True):
+    task: str
+    base: str
+    """The CID of the model that the round started from."""
+    updates: dict[str, str]
+    """Each uploader's CID."""
+    previous: str | None
+    """The CID of the verdict file before this one."""
+    verdict: Verdict
+    memory: str | None = None
+    """The CID of what the rule remembers for the next round."""
+    void: str | None = None
+    """Why nobody could be scored."""
+    format: Literal[1] = 1
+
+    def to_bytes(self) -> bytes:
+        return msgspec.json.encode(self, order="sorted")
+
+    @staticmethod
+    async def fetch(
+        store: ModelStore, cid: str, *, timeout: float = 60, pin: bool = False
+    ) -> VerdictFile:
+        data = await store.get(cid, max_bytes=_MAX_BYTES, timeout=timeout, pin=pin)
+        try:
+            return msgspec.json.decode(data, type=VerdictFile)
+        except msgspec.DecodeError:
+            raise BadFile(f"the verdict {cid} is not in a format that this pbftnet reads") from None
+
+    def outcome(self, trainer: str) -> Outcome | None:
+        """None for a trainer who did not upload."""
+        verdict = self.verdict
+        if trainer not in self.updates:
+            return None
+        if self.void is not None:
+            return Outcome(verdict.round, None, 0, False, self.void)
+        return Outcome(
+            verdict.round,
+            verdict.scores[trainer] / ONE,
+            verdict.payments.get(trainer, 0),
+            trainer in verdict.flags,
+            verdict.flags.get(trainer) or verdict.passed_over.get(trainer, ""),
+        )
+
+    def awards(self, rounds: int) -> list[Award]:
+        """Formulas 4 and 5: a round adds q·v/R to the task score, with v = (1+r)/(1+R)."""
+        verdict = self.verdict
+        return [
+            Award(
+                trainer,
+                score * CHAIN_UNITS * (1 + verdict.round) // ((1 + rounds) * rounds),
+                verdict.payments.get(trainer, 0),
+            )
+            for trainer, score in sorted(verdict.scores.items())
+        ]

@@ -1,0 +1,1 @@
+"""What operators do: found a committee, change it, and look at it."""

@@ -1,0 +1,90 @@
+"""Making the keys, data folders and file of a new committee on one host."""
+
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from ipaddress import ip_address
+from pathlib import Path
+
+from pbftnet.config.file import CONFIG_NAME, Config, write_config
+from pbftnet.config.schema import check_member_address
+from pbftnet.errors import ConfigError
+from pbftnet.keys import Key
+from pbftnet.protocol.wire.committee import MAX_MEMBERS, Committee, Member
+from pbftnet.storage.folder import create_data_folder
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 7400
+
+
+def consecutive_addresses(host: str, first_port: int, count: int) -> list[str]:
+    """`host` is an IP address or a DNS name."""
+    if not 0 < first_port <= 2**16 - count:
+        raise ConfigError(f"ports run from 1 to 65535, so {count} cannot start at {first_port}")
+    try:
+        kind = f"ip{ip_address(host).version}"
+    except ValueError:
+        kind = "dns"
+    return [check_member_address(f"/{kind}/{host}/tcp/{first_port + i}") for i in range(count)]
+
+
+def local_members(config: Config) -> list[int]:
+    """The ids of the members whose keys are beside the committee file; at least one."""
+    if ids := [id for id in config.committee.by_id if config.node_key_path(id).exists()]:
+        return ids
+    raise ConfigError(
+        f"no member's key is under {config.folder / 'keys'}. Run this in an operator's folder."
+    )
+
+
+def free_addresses(count: int) -> list[str]:
+    """Loopback addresses that are free now, below the ports that outgoing connections take."""
+    addresses: list[str] = []
+    with ExitStack() as sockets:
+        while len(addresses) < count:
+            port = 10_000 + secrets.randbelow(22_000)
+            probe = sockets.enter_context(socket.socket())
+            try:
+                probe.bind((LOOPBACK, port))
+            except OSError:
+                continue
+            addresses.append(f"/ip4/{LOOPBACK}/tcp/{port}")
+    return addresses
+
+
+def found_committee(
+    folder: Path,
+    nodes: int = 4,
+    *,
+    addresses: Sequence[str] | None = None,
+    clients: Sequence[str] = ("client",),
+    app: str | None = None,
+) -> Config:
+    """Write a committee file, keys and data folders. Nothing that exists is overwritten.
+
+    Without `addresses`, the nodes get free ports on loopback.
+    """
+    if not 1 <= nodes <= MAX_MEMBERS:
+        raise ConfigError(f"a committee has 1 to {MAX_MEMBERS} members, not {nodes}")
+    node_keys = [Key.generate() for _ in range(nodes)]
+    client_keys = {name: Key.generate() for name in clients}
+    listed = zip(node_keys, addresses or free_addresses(nodes), strict=True)
+    members = tuple(Member(id, key.public_key, address) for id, (key, address) in enumerate(listed))
+    config = Config(
+        folder.absolute() / CONFIG_NAME,
+        Committee(secrets.token_bytes(32), members),
+        {name: key.public_key for name, key in client_keys.items()},
+        app,
+    )
+    keys = {config.node_key_path(id): key for id, key in enumerate(node_keys)}
+    keys |= {config.client_key_path(name): key for name, key in client_keys.items()}
+    for path in (config.path, *keys, *map(config.data_path, range(nodes))):
+        if path.exists():
+            raise ConfigError(f"{path} exists, and is never overwritten. Choose another folder.")
+    write_config(config)
+    for path, key in keys.items():
+        key.save(path)
+    for member in members:
+        create_data_folder(config.data_path(member.id), member.public_key)
+    return config

@@ -1,0 +1,124 @@
+"""Cards: the public part of a key, which its owner hands to whoever builds the committee."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple, Self
+
+import tomlkit
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pbftnet.config.file import CONFIG_NAME, Config, member_table, write_config
+from pbftnet.config.schema import ClientName, Hex32, MemberTable
+from pbftnet.config.toml_files import read_toml, validate_table
+from pbftnet.errors import ConfigError
+from pbftnet.files import write_atomically
+from pbftnet.keys import Key
+from pbftnet.protocol.wire.committee import Committee, Member
+from pbftnet.protocol.wire.encoding import digest_of
+from pbftnet.storage.folder import create_data_folder
+
+FORMAT = 1
+
+
+class ClientCard(NamedTuple):
+    name: str
+    public_key: bytes
+
+
+Card = Member | ClientCard
+
+
+class _ClientTable(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    name: ClientName
+    public_key: Hex32
+
+
+class _CardFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    format: Annotated[int, Field(ge=1, le=FORMAT)]
+    member: MemberTable | None = None
+    client: _ClientTable | None = None
+
+    @model_validator(mode="after")
+    def _hold_one(self) -> Self:
+        if (self.member is None) == (self.client is None):
+            raise ValueError("a card has one [member] or one [client]. See `pbftnet keygen`")
+        if self.member is not None and self.member.listen is not None:
+            raise ValueError("`listen` is its operator's own affair. Use `pbftnet node --listen`")
+        return self
+
+
+def read_card(path: str | os.PathLike[str]) -> Card:
+    file = read_toml(path, _CardFile)
+    if file.client is not None:
+        return ClientCard(file.client.name, bytes.fromhex(file.client.public_key))
+    assert file.member is not None
+    return file.member.to_member()
+
+
+def folder_layout(folder: Path) -> Config:
+    """Says where keys and data go in a folder that has no committee file yet."""
+    return Config(folder / CONFIG_NAME, Committee(bytes(32), ()))
+
+
+def create_member(folder: Path, id: int, address: str, account: str = "") -> Path:
+    """Make a node's key and data folder, and return its card's path. Overwrites nothing."""
+    layout, key = folder_layout(folder), Key.generate()
+    member = Member(id, key.public_key, address, account)
+    key_path, data_path = layout.node_key_path(id), layout.data_path(id)
+    path = folder / f"{member.name}.card.toml"
+    text = _card_text("member", member_table(member), key_path, data_path, path)
+    key.save(key_path)
+    create_data_folder(data_path, key.public_key)
+    write_atomically(path, text, mode=0o644, replace=False)
+    return path
+
+
+def create_client(folder: Path, name: str) -> Path:
+    """Make a client's key, and return its card's path. Overwrites nothing."""
+    key, key_path = Key.generate(), folder_layout(folder).client_key_path(name)
+    path = folder / f"{name}.card.toml"
+    text = _card_text("client", {"name": name, "public_key": key.public_key.hex()}, key_path, path)
+    key.save(key_path)
+    write_atomically(path, text, mode=0o644, replace=False)
+    return path
+
+
+def assemble(path: Path, cards: Iterable[Card], app: str | None = None) -> Config:
+    """Write a new committee's file.
+
+    The same cards always give the same file, so no operator has to trust another's copy.
+    """
+    distinct = set(cards)
+    members = sorted((each for each in distinct if isinstance(each, Member)), key=lambda m: m.id)
+    clients = sorted(each for each in distinct if isinstance(each, ClientCard))
+    if not members:
+        raise ConfigError("none of these cards is a member's. See `pbftnet keygen --id`.")
+    _refuse_namesakes(clients)
+    id = digest_of("committee", [member.public_key for member in members])
+    config = Config(path.absolute(), Committee(id, tuple(members)), dict(clients), app)
+    write_config(config)
+    return config
+
+
+def _refuse_namesakes(clients: Sequence[ClientCard]) -> None:
+    keys = dict(clients)
+    for name, key in clients:
+        if keys[name] != key:
+            raise ConfigError(f"two cards name the client {name!r}. Give each its own name.")
+
+
+def _card_text(kind: str, table: dict[str, object], *new_paths: Path) -> bytes:
+    """Checks all that can go wrong first, so that a mistake leaves no half-made key behind."""
+    content = {"format": FORMAT, kind: table}
+    validate_table(content, _CardFile, source="cannot make the key")
+    for path in new_paths:
+        if os.path.lexists(path):
+            raise ConfigError(
+                f"{path} exists, and is never overwritten. Choose another id or name."
+            )
+    return f"# The public part of a pbftnet key. Share it.\n{tomlkit.dumps(content)}".encode()

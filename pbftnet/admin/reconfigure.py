@@ -1,0 +1,111 @@
+"""An operator's side of a change of members or clients, and the committee file after it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from pbftnet.admin.bootstrap import local_members
+from pbftnet.admin.status import CommitteeStatus, survey
+from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, connect
+from pbftnet.config.file import Config
+from pbftnet.errors import OutcomeUnknown, PbftnetError, Refused
+from pbftnet.protocol.execution.membership import Approval, Change
+from pbftnet.protocol.wire.committee import Committee
+
+Attach = Callable[[int, Committee], bytes]
+"""Takes the approving member's id and the next committee, and gives the attachment."""
+
+_POLL_S = 0.02
+_PATIENCE_S = 5.0
+
+
+async def approve_change(
+    config: Config, change: Change, attach: Attach | None = None, timeout: float = DEFAULT_TIMEOUT_S
+) -> tuple[Approval, Config | None]:
+    """Approve with each member's key in this folder, until there are enough approvals.
+
+    Once the change is in force, also gives the committee file as it should then be, unless the
+    only key here is the one that was removed. Nothing is written.
+    """
+    ids = sorted(local_members(config), key=lambda id: (id != change.remove, id))
+    async with connect(config, config.node_key_path(ids[-1])) as observer:
+        before = await survey(observer, min(timeout, _PATIENCE_S))
+        committee = before.committee
+        approval = Approval((), committee.quorum, done=True)
+        if not _has_newcomer(committee, change):
+            _check_liveness(before, change)
+            for id in _still_members(ids, committee):
+                attachment = b""
+                if attach is not None and change.changes_members:
+                    attachment = attach(id, change.successor(committee))
+                async with connect(config, config.node_key_path(id)) as client:
+                    approval = await client.approve(
+                        change, attachment, timeout, epoch=committee.epoch
+                    )
+                if approval.done:
+                    break
+        if not approval.done or ids == [change.remove]:
+            return approval, None
+        return approval, await _config_after(observer, change, timeout)
+
+
+def current_config(config: Config, found: CommitteeStatus) -> Config:
+    """The committee file for the epoch that `found` has proof of."""
+    committee, clients = found.committee, found.clients
+    if clients is None:
+        raise PbftnetError(
+            f"{len(found.reports)} of {len(committee.members)} members answer, which is too few "
+            "to say how the committee stands. See `pbftnet status`."
+        )
+    # Nodes that start in epoch 0 must all start from the founding clients.
+    clients = clients if committee.epoch else config.clients
+    listen = {id: address for id, address in config.listen.items() if id in committee.by_id}
+    return replace(config, committee=committee, clients=clients, listen=listen)
+
+
+def _has_newcomer(committee: Committee, change: Change) -> bool:
+    return change.add in committee.members and change.remove not in committee.by_id
+
+
+def _still_members(ids: list[int], committee: Committee) -> list[int]:
+    if present := [id for id in ids if id in committee.by_id]:
+        return present
+    raise Refused("the keys in this folder belong to members that have been removed")
+
+
+def _check_liveness(found: CommitteeStatus, change: Change) -> None:
+    committee, voters = found.committee, found.voters
+    if len(voters) < committee.quorum:
+        cause = next((f" ({each.rstrip('.')})" for each in found.causes.values()), "")
+        raise Refused(f"there is no quorum: {found.obstacle}{cause}. See `pbftnet status`.")
+    if not change.changes_members:
+        return
+    successor = change.successor(committee)
+    absent = [m.id for m in successor.members if m.id not in voters and m != change.add]
+    if absent and len(successor.members) - len(absent) < successor.quorum:
+        raise Refused(
+            f"that would leave no quorum, since node {absent[0]} takes no part. "
+            "Start, remove or replace it first."
+        )
+
+
+async def _config_after(observer: Client, change: Change, timeout: float) -> Config:
+    try:
+        async with asyncio.timeout(timeout):
+            while not _shows(found := await survey(observer, timeout=0.5), change):
+                await asyncio.sleep(_POLL_S)
+    except TimeoutError:
+        raise OutcomeUnknown(
+            "the change is approved, but was not seen to take effect. See `pbftnet status`, and "
+            "then run `pbftnet member update`."
+        ) from None
+    return current_config(observer.config, found)
+
+
+def _shows(found: CommitteeStatus, change: Change) -> bool:
+    members, clients = found.committee.by_id, found.clients
+    if clients is None or change.remove in members:
+        return False
+    if change.add_client is not None:
+        return change.add_client in clients.items()
+    return change.remove_client not in clients and (change.add is None or change.add.id in members)

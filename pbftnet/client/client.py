@@ -1,0 +1,307 @@
+"""The asyncio client."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from pbftnet.client.futures import Deadlines, StaleEndorsement, fail, settle
+from pbftnet.config.address_book import locate
+from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
+from pbftnet.config.key_files import chosen_key
+from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, Refused, TooLarge
+from pbftnet.keys import Key, signer_of
+from pbftnet.p2p import Host, Stream
+from pbftnet.p2p.redial import Links
+from pbftnet.protocol.client.core import ClientCore
+from pbftnet.protocol.execution.membership import Approval, Change, Consent
+from pbftnet.protocol.limits import MAX_NAME_LENGTH, MAX_VALUE_BYTES, MIB, Limits
+from pbftnet.protocol.wire.bundles import Mode
+from pbftnet.protocol.wire.committee import Committee
+from pbftnet.protocol.wire.encoding import encode
+from pbftnet.protocol.wire.messages import (
+    CLIENT_PROTOCOL,
+    Answer,
+    AskReport,
+    Reply,
+    Report,
+    decode_to_client,
+)
+from pbftnet.protocol.wire.values import new_encoder
+
+DEFAULT_TIMEOUT_S = 30.0
+_TICK_S = 0.025
+
+
+class Client:
+    """Made by `connect`. Calls made in one turn of the loop travel together, in the order made."""
+
+    def __init__(self, config: Config, key: Key) -> None:
+        self.config = config
+        self._loop = asyncio.get_running_loop()
+        limits = Limits(timeout_s=config.timeout)
+        self._core = ClientCore(config.committee, signer_of(key), secrets.token_bytes(16), limits)
+        self._encode = new_encoder()
+        self._host = Host(key)
+        self._links = Links(self._host, CLIENT_PROTOCOL, self._on_stream, longest_pause_s=0.5)
+        self._streams: dict[int, Stream] = {}
+        self._deadlines = Deadlines(self._loop, self._wake)
+        self._reports: list[dict[int, Report | None]] = []
+        self._is_flush_due = self._is_closed = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._linked: Committee | None = None
+        self._follow_committee()
+
+    @property
+    def committee(self) -> Committee:
+        """The latest committee that this client has proof of."""
+        return locate(self._core.committee, self.config)
+
+    async def submit(
+        self,
+        request: Any,
+        timeout: float | None = DEFAULT_TIMEOUT_S,
+        *,
+        idempotency_key: str | None = None,
+        endorse: bool = False,
+    ) -> Any:
+        """Have `request` executed, once, and return the reply.
+
+        A repeat with the same `idempotency_key`, from any process with this client key, gets the
+        first outcome. `endorse` first has a quorum pass the request through `validate`.
+        """
+        data = self._encode(request)
+        if len(data) > MAX_VALUE_BYTES:
+            raise _too_large(data)
+        if idempotency_key is not None:
+            _check_idempotency_key(idempotency_key)
+        if endorse:
+            return await self._submit_endorsed(data, Mode.EXECUTE, timeout, idempotency_key)
+        future = self._deadlines.new_future(timeout)
+        self._core.submit(future, data, idempotency_key)
+        return await future
+
+    async def query(self, request: Any, timeout: float | None = DEFAULT_TIMEOUT_S) -> Any:
+        """Read. The answer reflects every request that had been acknowledged to anyone before."""
+        data = self._encode(request)
+        if len(data) > MAX_VALUE_BYTES:
+            raise _too_large(data)
+        future = self._deadlines.new_future(timeout)
+        self._core.query(future, data)
+        return await future
+
+    async def approve(
+        self,
+        change: Change,
+        attachment: bytes = b"",
+        timeout: float | None = DEFAULT_TIMEOUT_S,
+        *,
+        epoch: int | None = None,
+    ) -> Approval:
+        """Approve, with a member's key, a change of members or clients. A quorum makes it so.
+
+        `epoch` is the one that `attachment` was made in; by default, the present one.
+        """
+        if epoch is None:
+            await self.status()
+            epoch = self._core.committee.epoch
+        consent = msgspec.to_builtins(Consent(epoch, change, attachment), builtin_types=[bytes])
+        approvals, needed, done = await self._submit_endorsed(
+            self._encode(consent), Mode.APPROVE, timeout, None
+        )
+        return Approval(tuple(approvals), needed, done)
+
+    async def status(self, timeout: float = 2.0) -> dict[int, Report | None]:
+        """Each member's own account of itself; None for one that does not answer in time."""
+        reports: dict[int, Report | None] = {}
+        self._reports.append(reports)
+        deadline = self._loop.time() + timeout
+        try:
+            while True:
+                members = self._core.committee.by_id
+                for id in (members.keys() & self._streams.keys()) - reports.keys():
+                    reports[id] = None
+                    self._streams[id].send(encode(AskReport()))
+                awaited = [id for id in members if not (reports.get(id) or id in self.unreachable)]
+                if not awaited or self._loop.time() >= deadline:
+                    return {id: reports.get(id) for id in members}
+                await asyncio.sleep(0.005)
+        finally:
+            self._reports = [each for each in self._reports if each is not reports]
+
+    @property
+    def unreachable(self) -> dict[int, PbftnetError]:
+        """Why the last attempt to reach each of these members failed."""
+        return self._links.errors
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+        self._fail_all(lambda: OutcomeUnknown("the client was closed, so the outcome is unknown"))
+        await self._links.close()
+        await self._host.close()
+
+    async def _submit_endorsed(
+        self, data: bytes, mode: Mode, timeout: float | None, key: str | None
+    ) -> Any:
+        started = self._loop.time()
+
+        def new_future() -> asyncio.Future[Any]:
+            left = None if timeout is None else timeout - (self._loop.time() - started)
+            return self._deadlines.new_future(left)
+
+        while True:
+            future = new_future()
+            self._core.seek_endorsement(future, data, mode)
+            endorsement = await future
+            if endorsement is None:
+                raise NotEndorsed(
+                    "too many members declined to endorse the request; see their logs"
+                )
+            future = new_future()
+            self._core.submit(future, data, key, mode, endorsement)
+            try:
+                return await future
+            except StaleEndorsement:
+                # Let the proof of the new members arrive.
+                await asyncio.sleep(_TICK_S)
+
+    def _wake(self) -> None:
+        if self._is_closed:
+            raise PbftnetError("this client is closed; use it inside its `async with` block")
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        now = self._loop.time()
+        self._deadlines.start(now)
+        self._core.flush(now)
+        self._drain()
+        if self._timer is None and not self._is_closed:
+            self._timer = self._loop.call_later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        core, now = self._core, self._loop.time()
+        if expired := self._deadlines.take_expired(now):
+            text = f"no agreed reply came in time, so the outcome is unknown: {self._diagnosis()}"
+            fail(expired, lambda: OutcomeUnknown(text))
+            core.abandon(asyncio.Future.done)
+        # One refusal can be a node that is stopping or is behind.
+        refusals = self._links.refusals
+        if refusals and sum(count > 1 for count in refusals.values()) >= core.committee.quorum:
+            text = "the committee does not admit this key. Use one of its clients' keys."
+            self._fail_all(lambda: Refused(text))
+        core.tick(now)
+        self._drain()
+        is_idle = core.is_idle and not self._deadlines
+        self._timer = None if is_idle else self._loop.call_later(_TICK_S, self._tick)
+
+    def _fail_all(self, error: Callable[[], Exception]) -> None:
+        self._deadlines.start(0)
+        fail(self._deadlines.take_expired(float("inf")), error)
+        self._core.abandon(asyncio.Future.done)
+
+    def _diagnosis(self) -> str:
+        committee, reached = self._core.committee, len(self._core.connected)
+        if reached < committee.quorum:
+            return (
+                f"there is no quorum, with {reached} of {len(committee.members)} members reachable "
+                f"and {committee.quorum} needed. See `pbftnet status`."
+            )
+        if self._core.replies_differ:
+            return "the members' replies differ, so the application is not deterministic."
+        return "see `pbftnet status`."
+
+    def _drain(self) -> None:
+        core = self._core
+        if core.messages:
+            messages, core.messages = core.messages, []
+            touched = set()
+            for to, message in messages:
+                data = encode(message)
+                for id in self._streams if to is None else (to,):
+                    if stream := self._streams.get(id):
+                        stream.queue(data)
+                        touched.add(stream)
+            for stream in touched:
+                stream.flush()
+        if core.finished:
+            for futures, results in core.finished:
+                settle(futures, results)
+            core.finished.clear()
+            if (core.queued or core.queries) and not self._is_closed:
+                self._wake()
+        while core.endorsed:
+            futures, certificate = core.endorsed.pop()
+            for future in futures:
+                if not future.done():
+                    future.set_result(certificate)
+
+    def _follow_committee(self) -> None:
+        if self._linked is not self._core.committee and not self._is_closed:
+            self._linked = self._core.committee
+            self._links.keep(self.committee.members)
+
+    def _on_stream(self, id: int, stream: Stream, on_closed: Callable[[], None]) -> None:
+        core, time = self._core, self._loop.time
+
+        def on_message(data: bytes) -> None:
+            message = decode_to_client(data)
+            core.receive(id, message, time())
+            self._drain()
+            if isinstance(message, Reply | Answer):
+                return
+            if isinstance(message, Report):
+                for reports in self._reports:
+                    reports[id] = message
+            self._follow_committee()
+            self._links.hurry(core.primary)
+            if core.queued and not self._is_closed:
+                self._wake()
+
+        def on_close() -> None:
+            del self._streams[id]
+            core.on_link(id, connected=False)
+            self._drain()
+            on_closed()
+
+        self._streams[id] = stream
+        stream.start(on_message, on_close)
+        core.on_link(id, connected=True)
+        self._drain()
+
+
+@asynccontextmanager
+async def connect(
+    config: ConfigSource = CONFIG_NAME, key: Key | str | os.PathLike[str] | None = None
+) -> AsyncIterator[Client]:
+    """`key` is a client's name, a key file or a `Key`; by default, the first client's under keys/.
+
+    The members need not be up yet. A call waits for them until its timeout.
+    """
+    config = as_config(config)
+    client = Client(config, key if isinstance(key, Key) else Key.load(chosen_key(config, key)))
+    try:
+        # So that the first calls find the primary. A member that hangs is not waited for.
+        await client.status(timeout=0.25)
+        yield client
+    finally:
+        await client.close()
+
+
+def _too_large(data: bytes) -> TooLarge:
+    return TooLarge(
+        f"the request is {len(data):,} bytes; the limit is {MAX_VALUE_BYTES // MIB} MiB"
+    )
+
+
+def _check_idempotency_key(key: object) -> None:
+    if not isinstance(key, str) or len(key.encode()) > MAX_NAME_LENGTH:
+        raise ValueError(f"an idempotency key is a str of at most {MAX_NAME_LENGTH} bytes")

@@ -1,0 +1,89 @@
+"""A client's futures: when each one expires, and what the committee's results make of it."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pbftnet.errors import ApplicationError, NotEndorsed, OutcomeUnknown, Refused
+from pbftnet.protocol.wire.messages import Cause, Failure, Results
+from pbftnet.protocol.wire.values import decode_value
+
+Future = asyncio.Future[Any]
+
+
+class StaleEndorsement(NotEndorsed):
+    """The members changed in between, so the client collects endorsements again."""
+
+
+class Deadlines:
+    """One entry for all the calls of a loop turn, since a timer for each would halve the rate."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, on_new: Callable[[], None]) -> None:
+        self._create_future = loop.create_future
+        self._on_new = on_new
+        self._new: dict[float | None, list[Future]] = {}
+        self._running: list[tuple[float, list[Future]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._new or self._running)
+
+    def new_future(self, timeout: float | None) -> Future:
+        group = self._new.get(timeout)
+        if group is None:
+            if timeout is not None and math.isnan(timeout):
+                raise ValueError("a timeout is a number of seconds, or None")
+            self._on_new()
+            group = self._new[timeout] = []
+        future = self._create_future()
+        group.append(future)
+        return future
+
+    def start(self, now: float) -> None:
+        for timeout, group in self._new.items():
+            self._running.append((math.inf if timeout is None else now + timeout, group))
+        self._new = {}
+
+    def take_expired(self, now: float) -> list[Future]:
+        expired, running = [], []
+        for deadline, group in self._running:
+            while group and group[-1].done():
+                group.pop()
+            if deadline <= now:
+                expired += group
+            elif group:
+                running.append((deadline, group))
+        self._running = running
+        return expired
+
+
+def fail(futures: Iterable[Future], error: Callable[[], Exception]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_exception(error())
+
+
+def settle(futures: list[Future], results: Results | None) -> None:
+    if results is None:
+        text = "the session was evicted by others of the same key, so the outcome is unknown"
+        fail(futures, lambda: OutcomeUnknown(text))
+        return
+    try:
+        values = decode_value(results.body)
+    except ValueError as error:
+        text = f"the call ran, but a reply is not a value: {error}"
+        fail(futures, lambda: Refused(text))
+        return
+    for position, failure in results.failures.items():
+        if not futures[position].done():
+            futures[position].set_exception(_error_of(failure))
+    for future, value in zip(futures, values, strict=True):
+        if not future.done():
+            future.set_result(value)
+
+
+def _error_of(failure: Failure) -> Exception:
+    if failure.cause is Cause.RAISED:
+        return ApplicationError(failure.detail, decode_value(failure.data))
+    kinds = {Cause.NOT_ENDORSED: NotEndorsed, Cause.STALE_ENDORSEMENT: StaleEndorsement}
+    return kinds.get(failure.cause, Refused)(failure.detail)

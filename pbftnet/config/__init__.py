@@ -1,0 +1,1 @@
+"""The committee file, and the keys beside it."""

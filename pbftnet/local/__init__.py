@@ -1,0 +1,1 @@
+"""Committees on one host: in this process, or as its children."""

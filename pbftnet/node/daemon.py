@@ -1,0 +1,117 @@
+"""A node as a process of its own: signals, metrics, and waiting out a full disk."""
+
+import asyncio
+import gc
+import inspect
+import logging
+import shutil
+import signal
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from pbftnet.config.file import Config
+from pbftnet.errors import ConfigError, DiskFull
+from pbftnet.key_value import KeyValue
+from pbftnet.loading import load_object
+from pbftnet.node.metrics import DEFAULT_METRICS, MetricsServer
+from pbftnet.node.node import Node, serve
+from pbftnet.node.validation import VetApproval
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.limits import MIB
+
+log = logging.getLogger("pbftnet.daemon")
+
+Companion = Callable[[Node], Coroutine[Any, Any, None]]
+
+_ROOM_BYTES = 1 * MIB
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30.0
+
+
+def load_application(reference: str | None) -> type[Application]:
+    """The class that `module:Class` names, or the key-value store for None."""
+    found = KeyValue if reference is None else load_object(reference)
+    if not (isinstance(found, type) and issubclass(found, Application)):
+        raise ConfigError(f"{reference} is not an application. Subclass pbftnet.Application.")
+    if missing := sorted(found.__abstractmethods__):
+        raise ConfigError(f"{reference} lacks {' and '.join(missing)}. Define what is missing.")
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        raise ConfigError(f"{reference} is called with no arguments. Give it defaults.") from None
+    return found
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """What `pbftnet node` runs."""
+
+    config: Config
+    id: int
+    new_app: Callable[[], Application]
+    beside: Sequence[Companion] = ()
+    """Run with the node, like the application's own `run(node)`. A failure stops the daemon."""
+    vet_approval: VetApproval | None = None
+    metrics: str | None = DEFAULT_METRICS
+    """HOST:PORT for metrics and the health check, where port 0 takes a free one; None for none."""
+
+    def run(self) -> None:
+        """Take over this process until SIGTERM or SIGINT."""
+        # A busy node makes millions of short-lived objects, and hardly any cycles.
+        gc.freeze()
+        gc.set_threshold(100_000, 50, 100)
+        uvloop.run(until_signalled(self._serve()))
+        log.info("node %d has stopped", self.id)
+
+    async def _serve(self) -> None:
+        async with AsyncExitStack() as stack:
+            monitor = MetricsServer(self.id)
+            if self.metrics is not None:
+                stack.enter_context(monitor.listen(self.metrics))
+            clock, pause = asyncio.get_running_loop().time, _FIRST_PAUSE_S
+            while True:
+                started = clock()
+                try:
+                    await self._serve_once(monitor)
+                except DiskFull:
+                    monitor.absence = "its disk is full"
+                log.error(
+                    "the disk of %s is full, so node %d has stopped. Nothing is lost: it resumes "
+                    "when there is room.",
+                    *(self.config.data_path(self.id), self.id),
+                )
+                # Free space proves nothing under a quota, or where a large write is due.
+                pause = pause if clock() - started < _LONGEST_PAUSE_S else _FIRST_PAUSE_S
+                await self._wait_for_room(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+    async def _serve_once(self, monitor: MetricsServer) -> None:
+        app = self.new_app()
+        companions = [*self.beside, *([app.run] if hasattr(app, "run") else [])]
+        async with serve(self.config, id=self.id, app=app, vet_approval=self.vet_approval) as node:
+            with monitor.watch(node):
+                async with asyncio.TaskGroup() as tasks:
+                    for companion in companions:
+                        tasks.create_task(companion(node))
+                    await asyncio.Event().wait()
+
+    async def _wait_for_room(self, pause: float) -> None:
+        gc.collect()  # The old state must go before a new one is built.
+        await asyncio.sleep(pause)
+        folder = self.config.data_path(self.id)
+        existing = next(each for each in (folder, *folder.parents) if each.exists())
+        while shutil.disk_usage(existing).free < _ROOM_BYTES:
+            await asyncio.sleep(_FIRST_PAUSE_S)
+
+
+async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    """Run `work`, which the first SIGTERM or SIGINT cancels. Its clean-up is left to finish."""
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    with suppress(asyncio.CancelledError):
+        await task

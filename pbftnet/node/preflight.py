@@ -1,0 +1,68 @@
+"""What keeps a node from running, found early and put in its operator's words."""
+
+import errno
+
+from pbftnet.config.file import Config
+from pbftnet.errors import ConfigError, DiskFull, StorageError
+from pbftnet.keys import Key
+from pbftnet.p2p.addresses import parse_address
+from pbftnet.protocol.driver import Driver
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.snapshots import application_pieces
+
+
+def load_node_key(config: Config, id: int) -> Key:
+    member = config.committee.by_id.get(id)
+    if member is None:
+        ids = ", ".join(map(str, config.committee.by_id))
+        hint = " A new member needs a file exported since its approval."
+        raise ConfigError(
+            f"{config.path} has no member {id}. Its ids are {ids}."
+            + (hint if config.node_key_path(id).exists() else "")
+        )
+    key = Key.load(config.node_key_path(id))
+    if key.public_key != member.public_key:
+        raise ConfigError(
+            f"{config.node_key_path(id)} is not the key that {config.path.name} lists for node "
+            f"{id}. Put that node's own key there."
+        )
+    return key
+
+
+def check_application(app: Application) -> None:
+    if not isinstance(app, Application):
+        raise ConfigError(f"app must be an instance of a pbftnet.Application subclass, not {app!r}")
+    # Otherwise a state that is not a value would stop every node at its first snapshot.
+    next(application_pieces(app)[1], None)
+
+
+def check_origin(config: Config, driver: Driver) -> None:
+    listed, origin = config.committee, driver.origin.committee
+    known = driver.epochs.notaries.get(listed.epoch)
+    if listed.id != origin.id or (known and known.committee.by_key.keys() != listed.by_key.keys()):
+        raise ConfigError(
+            f"{config.path} names another committee than {config.data_path(driver.id)} belongs "
+            "to. Restore the file; members change with `pbftnet member`."
+        )
+
+
+def cannot_listen(id: int, address: str, error: OSError) -> ConfigError:
+    if error.errno == errno.EADDRINUSE:
+        return ConfigError(
+            f"port {parse_address(address).port} is in use, so node {id} cannot listen. "
+            "Is it running already? See `pbftnet status`."
+        )
+    return ConfigError(
+        f"node {id} cannot listen on {address}: {error.strerror or error}. If that address is not "
+        "this host's own, give the member a `listen` address in the committee file."
+    )
+
+
+def cannot_store(error: OSError, config: Config, id: int) -> StorageError:
+    folder = config.data_path(id)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFull(
+            f"the disk of {folder} is full, so node {id} has stopped. Nothing is lost: make room "
+            "and start it again."
+        )
+    return StorageError(f"node {id} cannot use {folder}: {error.strerror or error}")

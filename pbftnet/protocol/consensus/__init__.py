@@ -1,0 +1,1 @@
+"""Agreeing on the order of batches: PBFT itself."""

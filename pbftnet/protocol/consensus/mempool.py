@@ -1,0 +1,285 @@
+"""Bundles that wait to be executed: what a primary batches, and what a backup watches over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pbftnet.errors import ProtocolError
+from pbftnet.protocol.execution.executor import Executor
+from pbftnet.protocol.execution.sessions import Standing
+from pbftnet.protocol.limits import MAX_BATCH_BUNDLES, MAX_BUNDLE_REQUESTS, Limits
+from pbftnet.protocol.wire.bundles import Batch, Bundle, Caller
+from pbftnet.protocol.wire.certificates import Signer
+
+_TAKEN_UP = (Standing.DUE, Standing.EXPIRED)
+
+
+@dataclass(slots=True)
+class _Waiting:
+    bundle: Bundle
+    arrival: int
+    verified: bool
+
+
+@dataclass(slots=True)
+class _Share:
+    """One client key's part of the pool."""
+
+    bundles: int = 0
+    bytes: int = 0
+    due_bytes: int = 0
+    due: dict[Caller, _Waiting] = field(default_factory=dict)
+
+
+class Mempool:
+    """A bundle from its client's own stream is verified only before it is passed on."""
+
+    def __init__(
+        self, committee: bytes, signer: Signer, executor: Executor, limits: Limits
+    ) -> None:
+        self._committee = committee
+        self._signer = signer
+        self._executor = executor
+        self._limits = limits
+        self._queues: dict[Caller, dict[int, _Waiting]] = {}
+        self._shares: dict[bytes, _Share] = {}
+        self._turns: dict[bytes, _Share] = {}
+        """The clients that have a due bundle, in the order in which they will be served."""
+        self._forwarded: dict[int, Bundle] = {}
+        self._forwarded_lead = False
+        self._expected: dict[Caller, tuple[int, int]] = {}
+        """For a session with bundles in flight, its next number and the slot of the last."""
+        self._in_flight: dict[int, list[Caller]] = {}
+        self._arrivals = 0
+        self._swept = 0
+        self.tag_keys: dict[Caller, bytes] = {}
+        self.forgers: list[Caller] = []
+        self._last_served = b""
+        self._contended_until = -1
+
+    def __len__(self) -> int:
+        return sum(share.bundles for share in self._shares.values())
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._turns)
+
+    @property
+    def due_bytes(self) -> int:
+        return sum(
+            [share.due_bytes for share in self._turns.values() if not self._is_greedy(share)]
+        )
+
+    def add(self, bundle: Bundle) -> bool:
+        """False if it was dropped for its client's quota, or is here already."""
+        share, limits = self._shares.get(bundle.client), self._limits
+        queue = self._queues.get(bundle.caller, {})
+        held = queue.get(bundle.first)
+        takes_room = held is None or bundle.size > held.bundle.size
+        if (
+            share is not None
+            and takes_room
+            and (
+                share.bundles >= limits.pool_bundles
+                or share.bytes >= limits.pool_bytes
+                or len(queue) >= 2 * limits.session_bundles
+            )
+        ):
+            return False
+        return self._insert(bundle, verified=False)
+
+    def add_forwarded(self, backup: int, bundle: Bundle) -> None:
+        """Each backup may hold one place beyond the quotas, or a client could get us blamed."""
+        previous = self._forwarded.get(backup)
+        if previous is not None and self.still_waits(previous):
+            return
+        if self._is_taken_up(bundle):
+            if not bundle.is_authentic(self._committee, self._signer):
+                raise ProtocolError("a forwarded bundle is forged")
+            self._insert(bundle, verified=True)
+            self._forwarded[backup] = self._queues[bundle.caller][bundle.first].bundle
+
+    def is_authentic(self, batch: Batch, member: int) -> bool:
+        """A bad tag falls back on the signature, which an honest primary has checked."""
+        for bundle in batch.bundles:
+            key = self.tag_keys.get(bundle.caller)
+            came_from_its_client = key is not None and bundle.is_tagged_for(member, key)
+            if not (came_from_its_client or bundle.is_authentic(self._committee, self._signer)):
+                return False
+        return True
+
+    def take_batch(self, sequence: int, timestamp_ms: int) -> Batch | None:
+        """Fill the next slot, from each client key in turn and each of its sessions in turn."""
+        bundles: list[Bundle] = []
+        size = count = 0
+        for waiting in self._candidates():
+            if self._verify(waiting):
+                bundle = waiting.bundle
+                self._expect_after(sequence, bundle)
+                bundles.append(bundle)
+                size, count = size + bundle.size, count + bundle.count
+                if (
+                    size >= self._limits.batch_bytes
+                    or count >= MAX_BUNDLE_REQUESTS
+                    or len(bundles) == MAX_BATCH_BUNDLES
+                ):
+                    break
+        return Batch(timestamp_ms, tuple(bundles)) if bundles else None
+
+    def oldest_due(self) -> Bundle | None:
+        while self._turns:
+            heads = (waiting for share in self._turns.values() for waiting in share.due.values())
+            oldest = min(heads, key=lambda waiting: waiting.arrival)
+            if self._verify(oldest):
+                return oldest.bundle
+        return None
+
+    def still_waits(self, bundle: Bundle) -> bool:
+        """Whether it is here, and is next in its session or follows bundles in flight."""
+        held = self._queues.get(bundle.caller, {}).get(bundle.first)
+        return (
+            held is not None
+            and held.bundle is bundle
+            and (bundle.caller in self._expected or self._is_taken_up(bundle))
+        )
+
+    def on_proposed(self, sequence: int, batch: Batch) -> None:
+        for bundle in batch.bundles:
+            if self._is_taken_up(bundle):
+                self._expect_after(sequence, bundle)
+
+    def on_executed(self, sequence: int, taken: list[Bundle]) -> None:
+        callers = self._in_flight.pop(sequence, [])
+        for caller in callers:
+            if self._expected.get(caller, (0, 0))[1] == sequence:
+                del self._expected[caller]
+        sessions = self._executor.sessions
+        for bundle in taken:
+            if bundle.client != self._last_served:
+                self._last_served = bundle.client
+                self._contended_until = sequence + self._limits.checkpoint_interval
+            if queue := self._queues.get(bundle.caller):
+                callers.append(bundle.caller)
+                for first, waiting in list(queue.items()):
+                    held = waiting.bundle
+                    answered = first == bundle.first and held.acknowledged <= bundle.acknowledged
+                    if answered or sessions.standing(held) in (Standing.PAST, Standing.EXPIRED):
+                        self._remove(held)
+        for caller in dict.fromkeys(callers):
+            self._refresh(caller)
+
+    def forget_proposals(self) -> None:
+        self._expected.clear()
+        self._in_flight.clear()
+        for caller in list(self._queues):
+            self._refresh(caller)
+
+    def sweep(self) -> None:
+        """Drop what has been out of turn since the sweep before. A live client sends it again."""
+        for caller, queue in list(self._queues.items()):
+            self._refresh(caller)
+            if caller not in self._expected and caller not in self._shares[caller[0]].due:
+                for waiting in list(queue.values()):
+                    if waiting.arrival <= self._swept:
+                        self._remove(waiting.bundle)
+        self._swept = self._arrivals
+
+    def _candidates(self) -> Iterator[_Waiting]:
+        self._forwarded_lead = not self._forwarded_lead
+        if self._forwarded_lead:
+            for backup, bundle in list(self._forwarded.items()):
+                share = self._turns.get(bundle.client)
+                if share and (waiting := share.due.get(bundle.caller)) and waiting.bundle is bundle:
+                    self._forwarded[backup] = self._forwarded.pop(backup)
+                    yield waiting
+        clients = (None if self._forwarded_lead else self._modest_clients()) or list(self._turns)
+        while clients:
+            for client in clients:
+                if share := self._turns.pop(client, None):
+                    self._turns[client] = share
+                    yield next(iter(share.due.values()))
+            clients = self._modest_clients()
+
+    def _modest_clients(self) -> list[bytes]:
+        return [key for key, share in self._turns.items() if not self._is_greedy(share)]
+
+    def _is_greedy(self, share: _Share) -> bool:
+        """Beside other keys, one with a long queue gets a bundle in every other batch."""
+        is_contended = self._executor.system.sequence <= self._contended_until
+        return is_contended and share.bytes > 2 * self._limits.batch_bytes
+
+    def _insert(self, bundle: Bundle, verified: bool) -> bool:
+        held = self._queues.get(bundle.caller, {}).get(bundle.first)
+        self._arrivals += 1
+        waiting = _Waiting(bundle, self._arrivals, verified)
+        if held is not None:
+            if self._merit(held.bundle) >= self._merit(bundle) and self._verify(held):
+                self._refresh(bundle.caller)
+                return False
+            if not (verified or bundle.is_authentic(self._committee, self._signer)):
+                raise ProtocolError("a bundle is not signed by its client")
+            waiting.verified = True
+            self._remove(held.bundle)
+        self._queues.setdefault(bundle.caller, {})[bundle.first] = waiting
+        share = self._shares.get(bundle.client)
+        if share is None:
+            share = self._shares[bundle.client] = _Share()
+        share.bundles += 1
+        share.bytes += bundle.size
+        self._refresh(bundle.caller)
+        return True
+
+    def _merit(self, bundle: Bundle) -> tuple[bool, int]:
+        """Of two bodies under one number, keep one that can run; then the later acknowledgement."""
+        return self._is_taken_up(bundle), bundle.acknowledged
+
+    def _verify(self, waiting: _Waiting) -> bool:
+        if not waiting.verified:
+            bundle = waiting.bundle
+            waiting.verified = bundle.is_authentic(self._committee, self._signer)
+            if not waiting.verified:
+                self.forgers.append(bundle.caller)
+                self._remove(bundle)
+                self._refresh(bundle.caller)
+        return waiting.verified
+
+    def _remove(self, bundle: Bundle) -> None:
+        queue = self._queues.get(bundle.caller, {})
+        if queue.pop(bundle.first, None) is not None:
+            share = self._shares[bundle.client]
+            share.bundles -= 1
+            share.bytes -= bundle.size
+            if not queue:
+                del self._queues[bundle.caller]
+
+    def _is_taken_up(self, bundle: Bundle) -> bool:
+        """Whether it would run, or be refused, if it came after what is in flight."""
+        expected = self._expected.get(bundle.caller)
+        standing = self._executor.sessions.standing(bundle, expected[0] if expected else None)
+        return standing in _TAKEN_UP and self._executor.name_of(bundle.client) is not None
+
+    def _expect_after(self, sequence: int, bundle: Bundle) -> None:
+        self._expected[bundle.caller] = (bundle.first + bundle.count, sequence)
+        self._in_flight.setdefault(sequence, []).append(bundle.caller)
+        self._refresh(bundle.caller)
+
+    def _refresh(self, caller: Caller) -> None:
+        """Work out which of a session's bundles is due. A later one voids those before it."""
+        share = self._shares.get(caller[0])
+        if share is None:
+            return
+        head = None
+        for waiting in self._queues.get(caller, {}).values():
+            is_later = head is None or waiting.bundle.first > head.bundle.first
+            if is_later and self._is_taken_up(waiting.bundle):
+                head = waiting
+        former = share.due.get(caller)
+        if head is former:
+            return
+        if former is not None:
+            share.due_bytes -= share.due.pop(caller).bundle.size
+        if head is not None:
+            share.due_bytes += head.bundle.size
+            share.due[caller] = head
+            self._turns.setdefault(caller[0], share)
+        elif not share.due:
+            del self._turns[caller[0]]

@@ -1,0 +1,1 @@
+"""What happens to a batch once its place is decided."""

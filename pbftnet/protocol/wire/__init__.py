@@ -1,0 +1,1 @@
+"""The structures that are sent, stored and signed."""
