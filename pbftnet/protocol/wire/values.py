@@ -1,21 +1,51 @@
-"""Requests, replies and snapshots as MessagePack, with integers of any size."""
+"""Requests, replies and snapshots as MessagePack."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgpack
 
 from pbftnet.protocol.limits import MAX_DEPTH
+from pbftnet.protocol.wire.extensions import (
+    CollisionGuard,
+    decode_extension,
+    encode_extension,
+    encode_integer,
+)
 
-_BIG_INTEGER = 1
-_HASH_MODULUS = 2**61 - 1
-_MOST_EQUAL_HASHES = 64
+MAX_ITEMS = 2**20
+"""In one body of requests. Each scalar, list, dict and dict's key is an item."""
+
 _array_header = msgpack.Packer(buf_size=8).pack_array_header
+_unpack = partial(msgpack.unpackb, strict_map_key=False, ext_hook=decode_extension)
+
+# By an item's first byte: its size without the items inside it, or 0 if a length follows.
+_FIXED_SIZE = bytes(
+    [1] * 0xA0
+    + [1 + length for length in range(32)]
+    + [1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 5, 9, 2, 3, 5, 9]
+    + [2, 3, 5, 9, 3, 4, 6, 10, 18, 0, 0, 0, 3, 5, 3, 5]
+    + [1] * 32
+)
+# For those: the width of the length, and the size of the whole header.
+_HEADERS = {
+    **{0xC4: (1, 2), 0xC5: (2, 3), 0xC6: (4, 5)},
+    **{0xC7: (1, 3), 0xC8: (2, 4), 0xC9: (4, 6)},
+    **{0xD9: (1, 2), 0xDA: (2, 3), 0xDB: (4, 5)},
+}
 
 
-def new_encoder() -> Callable[[Any], bytes]:
-    """An encoder keeps a buffer, so each of its owners makes its own."""
-    encoder: Callable[[Any], bytes] = msgpack.Packer(default=_encode_other, buf_size=4096).pack
+def new_encoder(
+    other: Callable[[Any], Any] = encode_extension, *, first_format: bool = False
+) -> Callable[[Any], bytes]:
+    """An encoder keeps a buffer, so each of its owners makes its own.
+
+    `other` is given what MessagePack has no type for. `first_format` is for replaying a log of
+    that format, in which big integers were the only extension.
+    """
+    packer = msgpack.Packer(default=encode_integer if first_format else other, buf_size=4096)
+    encoder: Callable[[Any], bytes] = packer.pack
     return encoder
 
 
@@ -25,39 +55,34 @@ def join_values(encoded: list[bytes]) -> bytes:
 
 
 def decode_value(data: bytes) -> Any:
-    """Raises ValueError for anything that is not one whole value."""
+    """A reply or a piece of a state. Raises ValueError for anything but one whole value."""
     try:
         try:
-            return msgpack.unpackb(data, strict_map_key=False, ext_hook=_decode_other)
+            return _unpack(data)
         except TypeError:
             # A tuple was a dict's key. What the encoder accepts must decode, or a snapshot is lost.
-            return msgpack.unpackb(
-                data, strict_map_key=False, ext_hook=_decode_other, object_pairs_hook=_tuple_keyed
-            )
-    except (TypeError, RecursionError) as error:
+            return _unpack(data, object_pairs_hook=_tuple_keyed)
+    except TypeError as error:
         raise ValueError("a dict's key is not hashable") from error
 
 
-def decode_values(data: bytes, count: int) -> list[Any]:
+def decode_values(data: bytes, count: int, *, first_format: bool = False) -> list[Any]:
     """Requests. Their shape is bounded, so that none is slow to decode or overflows a stack."""
-    big_integers: dict[int, set[int]] = {}
-
-    def decode_other(code: int, data: bytes) -> int:
-        number = _decode_other(code, data)
-        alike = big_integers.setdefault(number % _HASH_MODULUS, set())
-        alike.add(number)
-        if len(alike) > _MOST_EQUAL_HASHES:
-            raise ValueError("too many of its big integers have one hash")
-        return number
-
+    if len(data) > MAX_ITEMS and not first_format and _has_too_many_items(data):
+        raise ValueError(f"it holds more than {MAX_ITEMS:,} items; send bulk data as bytes")
+    guard = CollisionGuard(first_format)
     try:
-        values = msgpack.unpackb(data, strict_map_key=False, ext_hook=decode_other, timestamp=1)
+        values = msgpack.unpackb(data, strict_map_key=False, ext_hook=guard.decode, timestamp=1)
     except TypeError:
         raise ValueError("a dict's key is not a scalar") from None
+    except msgpack.StackError:
+        raise _too_deep() from None
     if type(values) is not list or len(values) != count:
         raise ValueError(f"not a list of {count} values")
-    level: list[Any] = [values]
-    for _ in range(MAX_DEPTH + 1):
+    level = [value for value in values if type(value) is list or type(value) is dict]
+    if not level or len(data) <= MAX_DEPTH:
+        return values
+    for _ in range(MAX_DEPTH):
         level = [
             item
             for each in level
@@ -66,27 +91,31 @@ def decode_values(data: bytes, count: int) -> list[Any]:
         ]
         if not level:
             return values
-    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    raise _too_deep()
 
 
-def _encode_other(value: object) -> msgpack.ExtType:
-    if not isinstance(value, int):
-        raise TypeError(
-            f"{type(value).__name__} is not a value: use None, bool, int, float, str, bytes, "
-            "list or dict"
-        )
-    return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+def _too_deep() -> ValueError:
+    return ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def _decode_other(code: int, data: bytes) -> int:
-    if code != _BIG_INTEGER:
-        raise ValueError(f"unknown extension type {code}")
-    return int.from_bytes(data, signed=True)
+def _has_too_many_items(data: bytes) -> bool:
+    """Steps from header to header, and builds nothing."""
+    position, end = 0, len(data)
+    for _ in range(1 + MAX_ITEMS):  # The list around the requests is not counted.
+        if size := _FIXED_SIZE[data[position]]:
+            position += size
+        else:
+            width, size = _HEADERS[data[position]]
+            position += size + int.from_bytes(data[position + 1 : position + 1 + width])
+        if position >= end:
+            return False
+    return True
 
 
 def _tuple_keyed(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    return {_frozen(key): value for key, value in pairs}
+    return {_frozen(key) if type(key) is list else key: value for key, value in pairs}
 
 
-def _frozen(key: Any) -> Any:
-    return tuple(map(_frozen, key)) if type(key) is list else key
+def _frozen(key: list[Any]) -> Any:
+    """Nested lists as tuples. The codec does it, since it needs none of Python's stack."""
+    return _unpack(msgpack.packb(key, default=encode_extension, buf_size=256), use_list=False)
