@@ -4,12 +4,14 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from pbftnet.client.futures import Deadlines, StaleEndorsement, fail, settle
+from pbftnet.client.order import Line
 from pbftnet.config.address_book import locate
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.config.key_files import chosen_key
@@ -19,6 +21,7 @@ from pbftnet.p2p import Host, Stream
 from pbftnet.p2p.redial import Links
 from pbftnet.protocol.client.core import ClientCore
 from pbftnet.protocol.execution.membership import Approval, Change, Consent
+from pbftnet.protocol.execution.request_types import new_request_encoder
 from pbftnet.protocol.limits import MAX_NAME_LENGTH, MAX_VALUE_BYTES, MIB, Limits
 from pbftnet.protocol.wire.bundles import Mode
 from pbftnet.protocol.wire.committee import Committee
@@ -31,7 +34,8 @@ from pbftnet.protocol.wire.messages import (
     Report,
     decode_to_client,
 )
-from pbftnet.protocol.wire.values import new_encoder
+
+type KeySource = Key | str | os.PathLike[str] | None
 
 DEFAULT_TIMEOUT_S = 30.0
 _TICK_S = 0.025
@@ -45,13 +49,15 @@ class Client:
         self._loop = asyncio.get_running_loop()
         limits = Limits(timeout_s=config.timeout)
         self._core = ClientCore(config.committee, signer_of(key), secrets.token_bytes(16), limits)
-        self._encode = new_encoder()
+        self._encode = new_request_encoder()
         self._host = Host(key)
         self._links = Links(self._host, CLIENT_PROTOCOL, self._on_stream, longest_pause_s=0.5)
         self._streams: dict[int, Stream] = {}
-        self._deadlines = Deadlines(self._loop, self._wake)
+        self._deadlines = Deadlines(self._loop, self._on_new_call)
+        self._line = Line()
         self._reports: list[dict[int, Report | None]] = []
-        self._is_flush_due = self._is_closed = False
+        self._is_flush_due = False
+        self._ended_with: Callable[[], Exception] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._linked: Committee | None = None
         self._follow_committee()
@@ -68,28 +74,31 @@ class Client:
         *,
         idempotency_key: str | None = None,
         endorse: bool = False,
+        in_order: bool = True,
     ) -> Any:
         """Have `request` executed, once, and return the reply.
 
-        A repeat with the same `idempotency_key`, from any process with this client key, gets the
-        first outcome. `endorse` first has a quorum pass the request through `validate`.
+        A repeat with the same `idempotency_key`, from any process of this client, gets the first
+        outcome. `endorse` first has a quorum pass the request through `validate`, and later
+        submissions wait for it. One with `in_order=False` neither waits nor is waited for.
         """
-        data = self._encode(request)
-        if len(data) > MAX_VALUE_BYTES:
-            raise _too_large(data)
+        data = self._encoded(request)
         if idempotency_key is not None:
             _check_idempotency_key(idempotency_key)
         if endorse:
-            return await self._submit_endorsed(data, Mode.EXECUTE, timeout, idempotency_key)
+            return await self._submit_endorsed(
+                data, Mode.EXECUTE, timeout, idempotency_key, in_order
+            )
         future = self._deadlines.new_future(timeout)
-        self._core.submit(future, data, idempotency_key)
+        if self._line.waiting and in_order:
+            self._line.waiting.append(partial(self._submit_late, future, data, idempotency_key))
+        else:
+            self._core.submit(future, data, idempotency_key)
         return await future
 
     async def query(self, request: Any, timeout: float | None = DEFAULT_TIMEOUT_S) -> Any:
         """Read. The answer reflects every request that had been acknowledged to anyone before."""
-        data = self._encode(request)
-        if len(data) > MAX_VALUE_BYTES:
-            raise _too_large(data)
+        data = self._encoded(request)
         future = self._deadlines.new_future(timeout)
         self._core.query(future, data)
         return await future
@@ -111,12 +120,13 @@ class Client:
             epoch = self._core.committee.epoch
         consent = msgspec.to_builtins(Consent(epoch, change, attachment), builtin_types=[bytes])
         approvals, needed, done = await self._submit_endorsed(
-            self._encode(consent), Mode.APPROVE, timeout, None
+            self._encoded(consent), Mode.APPROVE, timeout, None, in_order=False
         )
         return Approval(tuple(approvals), needed, done)
 
     async def status(self, timeout: float = 2.0) -> dict[int, Report | None]:
         """Each member's own account of itself; None for one that does not answer in time."""
+        self._check_loop()
         reports: dict[int, Report | None] = {}
         self._reports.append(reports)
         deadline = self._loop.time() + timeout
@@ -139,15 +149,45 @@ class Client:
         return self._links.errors
 
     async def close(self) -> None:
-        self._is_closed = True
-        if self._timer is not None:
-            self._timer.cancel()
+        """Calls that are still waiting raise `OutcomeUnknown`."""
+        self._check_loop()
         self._fail_all(lambda: OutcomeUnknown("the client was closed, so the outcome is unknown"))
+        self.abort(
+            lambda: PbftnetError("this client is closed; use it inside its `async with` block")
+        )
         await self._links.close()
         await self._host.close()
 
+    def abort(self, error: Callable[[], Exception]) -> None:
+        """Have every call, waiting or yet to be made, raise what `error` makes."""
+        self._ended_with = error
+        if self._timer is not None:
+            self._timer.cancel()
+        self._fail_all(error)
+
+    def _check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise PbftnetError(
+                "this client belongs to another event loop, so the call was not made. Connect in "
+                "this loop, or use pbftnet.connect_sync, which any thread may share."
+            )
+
+    def _encoded(self, request: Any) -> bytes:
+        self._check_loop()
+        data = self._encode(request)
+        if len(data) > MAX_VALUE_BYTES:
+            raise TooLarge(
+                f"the request is {len(data):,} bytes; the limit is {MAX_VALUE_BYTES // MIB} MiB"
+            )
+        return data
+
+    def _submit_late(self, future: asyncio.Future[Any], data: bytes, key: str | None) -> None:
+        if not future.done():
+            self._core.submit(future, data, key)
+            self._flush_soon()
+
     async def _submit_endorsed(
-        self, data: bytes, mode: Mode, timeout: float | None, key: str | None
+        self, data: bytes, mode: Mode, timeout: float | None, key: str | None, in_order: bool
     ) -> Any:
         started = self._loop.time()
 
@@ -155,26 +195,33 @@ class Client:
             left = None if timeout is None else timeout - (self._loop.time() - started)
             return self._deadlines.new_future(left)
 
-        while True:
-            future = new_future()
-            self._core.seek_endorsement(future, data, mode)
-            endorsement = await future
-            if endorsement is None:
-                raise NotEndorsed(
-                    "too many members declined to endorse the request; see their logs"
-                )
-            future = new_future()
-            self._core.submit(future, data, key, mode, endorsement)
-            try:
-                return await future
-            except StaleEndorsement:
-                # Let the proof of the new members arrive.
-                await asyncio.sleep(_TICK_S)
+        with self._line.place() if in_order else nullcontext() as place:
+            while True:
+                future = new_future()
+                self._core.seek_endorsement(future, data, mode)
+                endorsement = await future
+                if endorsement is None:
+                    raise NotEndorsed(
+                        "too many members declined to endorse the request; see their logs"
+                    )
+                if place is not None and self._line.waiting[0] is not place:
+                    place.turn = new_future()
+                    await place.turn
+                future = new_future()
+                self._core.submit(future, data, key, mode, endorsement)
+                try:
+                    return await future
+                except StaleEndorsement:
+                    # Let the proof of the new members arrive.
+                    await asyncio.sleep(_TICK_S)
 
-    def _wake(self) -> None:
-        if self._is_closed:
-            raise PbftnetError("this client is closed; use it inside its `async with` block")
-        if not self._is_flush_due:
+    def _on_new_call(self) -> None:
+        if self._ended_with is not None:
+            raise self._ended_with()
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if not self._is_flush_due and self._ended_with is None:
             self._is_flush_due = True
             self._loop.call_soon(self._flush)
 
@@ -184,7 +231,7 @@ class Client:
         self._deadlines.start(now)
         self._core.flush(now)
         self._drain()
-        if self._timer is None and not self._is_closed:
+        if self._timer is None and self._ended_with is None:
             self._timer = self._loop.call_later(_TICK_S, self._tick)
 
     def _tick(self) -> None:
@@ -236,8 +283,8 @@ class Client:
             for futures, results in core.finished:
                 settle(futures, results)
             core.finished.clear()
-            if (core.queued or core.queries) and not self._is_closed:
-                self._wake()
+            if core.queued or core.queries:
+                self._flush_soon()
         while core.endorsed:
             futures, certificate = core.endorsed.pop()
             for future in futures:
@@ -245,7 +292,7 @@ class Client:
                     future.set_result(certificate)
 
     def _follow_committee(self) -> None:
-        if self._linked is not self._core.committee and not self._is_closed:
+        if self._linked is not self._core.committee and self._ended_with is None:
             self._linked = self._core.committee
             self._links.keep(self.committee.members)
 
@@ -263,8 +310,8 @@ class Client:
                     reports[id] = message
             self._follow_committee()
             self._links.hurry(core.primary)
-            if core.queued and not self._is_closed:
-                self._wake()
+            if core.queued:
+                self._flush_soon()
 
         def on_close() -> None:
             del self._streams[id]
@@ -280,14 +327,14 @@ class Client:
 
 @asynccontextmanager
 async def connect(
-    config: ConfigSource = CONFIG_NAME, key: Key | str | os.PathLike[str] | None = None
+    config: ConfigSource = CONFIG_NAME, key: KeySource = None
 ) -> AsyncIterator[Client]:
     """`key` is a client's name, a key file or a `Key`; by default, the first client's under keys/.
 
     The members need not be up yet. A call waits for them until its timeout.
     """
     config = as_config(config)
-    client = Client(config, key if isinstance(key, Key) else Key.load(chosen_key(config, key)))
+    client = Client(config, load_client_key(config, key))
     try:
         # So that the first calls find the primary. A member that hangs is not waited for.
         await client.status(timeout=0.25)
@@ -296,10 +343,8 @@ async def connect(
         await client.close()
 
 
-def _too_large(data: bytes) -> TooLarge:
-    return TooLarge(
-        f"the request is {len(data):,} bytes; the limit is {MAX_VALUE_BYTES // MIB} MiB"
-    )
+def load_client_key(config: Config, key: KeySource) -> Key:
+    return key if isinstance(key, Key) else Key.load(chosen_key(config, key))
 
 
 def _check_idempotency_key(key: object) -> None:
