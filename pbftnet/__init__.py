@@ -28,7 +28,7 @@ lazy from pbftnet.errors import (
     StorageError,
     TooLarge,
 )
-lazy from pbftnet.files import write_atomically
+lazy from pbftnet.files import atomic_file, write_atomically
 lazy from pbftnet.key_value import KeyValue
 lazy from pbftnet.keys import Key, verify
 lazy from pbftnet.loading import load_object
@@ -98,6 +98,7 @@ __all__ = [
     "advance_config",
     "approve_change",
     "assemble",
+    "atomic_file",
     "connect",
     "create_client",
     "create_member",

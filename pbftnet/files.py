@@ -1,26 +1,78 @@
-"""Writing a small file so that a crash leaves either all of it or none."""
+"""Getting files onto the disk, so that a crash leaves either all of one or none."""
 
+import errno
+import fcntl
 import os
 import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
+
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM)
 
 
-def write_atomically(path: Path, content: bytes, *, mode: int, replace: bool) -> None:
-    """Raises FileExistsError if `path` exists and `replace` is false."""
+def sync_file(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        # There, fsync stops at the drive's cache.
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder last."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        (sync_file if sys.platform == "darwin" else os.fsync)(descriptor)
+    except OSError as error:
+        # Network volumes have nothing to sync: their server has the names already.
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_file(
+    path: Path, *, mode: int, replace: bool, durable: bool = True
+) -> Iterator[BinaryIO]:
+    """A file to write, which appears at `path` only if the block succeeds."""
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            yield file
+            if durable:
+                file.flush()
+                sync_file(file.fileno())
         if replace:
             draft.replace(path)
         else:
-            path.hardlink_to(draft)  # Unlike a rename, this fails if the name is taken.
+            _name_if_free(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    if durable:
+        sync_folder(path.parent)
+
+
+def write_atomically(
+    path: Path, content: bytes, *, mode: int, replace: bool, durable: bool = True
+) -> None:
+    """Write a file that is never seen in part. Unless `durable` is false, it outlasts a power cut.
+
+    Raises FileExistsError if `path` exists and `replace` is false.
+    """
+    with atomic_file(path, mode=mode, replace=replace, durable=durable) as file:
+        file.write(content)
+
+
+def _name_if_free(draft: Path, path: Path) -> None:
     try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        path.hardlink_to(draft)  # Unlike a rename, this fails if the name is taken.
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        # SMB shares and some containers' volumes have no hard links.
+        path.touch(exist_ok=False)
+        draft.replace(path)

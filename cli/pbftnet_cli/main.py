@@ -1,6 +1,5 @@
 """The `pbftnet` command: loads the one subcommand that runs, and turns errors into exit codes."""
 
-import signal
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -8,6 +7,7 @@ lazy from importlib.metadata import version
 
 import typer
 
+from pbftnet.signals import interrupt_on_termination
 from pbftnet_cli import apps, chain, committee, learning, testing
 from pbftnet_cli.text import one_line
 lazy from pbftnet import errors
@@ -25,6 +25,7 @@ INTERRUPTED = 130
 
 
 def main() -> None:
+    interrupt_on_termination()
     chosen = next((argument for argument in sys.argv[1:] if not argument.startswith("-")), "")
     try:
         build_app(chosen)(prog_name="pbftnet")
@@ -72,12 +73,6 @@ def top_level(
     ] = False,
 ) -> None:
     """Byzantine-fault-tolerant replication, and federated learning on top of it."""
-
-
-def interrupt_on_termination() -> None:
-    """SIGTERM then cleans up as Ctrl-C does, also in a background job, which ignores Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def first_cause(error: BaseException) -> BaseException:

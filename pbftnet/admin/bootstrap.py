@@ -1,8 +1,9 @@
 """Making the keys, data folders and file of a new committee on one host."""
 
+import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from ipaddress import ip_address
 from pathlib import Path
@@ -12,7 +13,7 @@ from pbftnet.config.schema import check_member_address
 from pbftnet.errors import ConfigError
 from pbftnet.keys import Key
 from pbftnet.protocol.wire.committee import MAX_MEMBERS, Committee, Member
-from pbftnet.storage.folder import create_data_folder
+from pbftnet.storage.folder import create_data_folder, is_used
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7400
@@ -53,6 +54,13 @@ def free_addresses(count: int) -> list[str]:
     return addresses
 
 
+def refuse_to_overwrite(files: Iterable[Path], data_folders: Iterable[Path] = ()) -> None:
+    for path in (*filter(os.path.lexists, files), *filter(is_used, data_folders)):
+        raise ConfigError(
+            f"{path} exists, and is never overwritten. Choose another name or folder."
+        )
+
+
 def found_committee(
     folder: Path,
     nodes: int = 4,
@@ -79,9 +87,7 @@ def found_committee(
     )
     keys = {config.node_key_path(id): key for id, key in enumerate(node_keys)}
     keys |= {config.client_key_path(name): key for name, key in client_keys.items()}
-    for path in (config.path, *keys, *map(config.data_path, range(nodes))):
-        if path.exists():
-            raise ConfigError(f"{path} exists, and is never overwritten. Choose another folder.")
+    refuse_to_overwrite([config.path, *keys], map(config.data_path, range(nodes)))
     write_config(config)
     for path, key in keys.items():
         key.save(path)

@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple, Self
 import tomlkit
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from pbftnet.admin.bootstrap import refuse_to_overwrite
 from pbftnet.config.file import CONFIG_NAME, Config, member_table, write_config
 from pbftnet.config.schema import ClientName, Hex32, MemberTable
 from pbftnet.config.toml_files import read_toml, validate_table
@@ -71,7 +72,8 @@ def create_member(folder: Path, id: int, address: str, account: str = "") -> Pat
     member = Member(id, key.public_key, address, account)
     key_path, data_path = layout.node_key_path(id), layout.data_path(id)
     path = folder / f"{member.name}.card.toml"
-    text = _card_text("member", member_table(member), key_path, data_path, path)
+    text = _card_text("member", member_table(member))
+    refuse_to_overwrite([key_path, path], [data_path])
     key.save(key_path)
     create_data_folder(data_path, key.public_key)
     write_atomically(path, text, mode=0o644, replace=False)
@@ -82,7 +84,8 @@ def create_client(folder: Path, name: str) -> Path:
     """Make a client's key, and return its card's path. Overwrites nothing."""
     key, key_path = Key.generate(), folder_layout(folder).client_key_path(name)
     path = folder / f"{name}.card.toml"
-    text = _card_text("client", {"name": name, "public_key": key.public_key.hex()}, key_path, path)
+    text = _card_text("client", {"name": name, "public_key": key.public_key.hex()})
+    refuse_to_overwrite([key_path, path])
     key.save(key_path)
     write_atomically(path, text, mode=0o644, replace=False)
     return path
@@ -112,13 +115,8 @@ def _refuse_namesakes(clients: Sequence[ClientCard]) -> None:
             raise ConfigError(f"two cards name the client {name!r}. Give each its own name.")
 
 
-def _card_text(kind: str, table: dict[str, object], *new_paths: Path) -> bytes:
-    """Checks all that can go wrong first, so that a mistake leaves no half-made key behind."""
+def _card_text(kind: str, table: dict[str, object]) -> bytes:
+    """Made before the key is saved, so that a mistake leaves no half-made key behind."""
     content = {"format": FORMAT, kind: table}
     validate_table(content, _CardFile, source="cannot make the key")
-    for path in new_paths:
-        if os.path.lexists(path):
-            raise ConfigError(
-                f"{path} exists, and is never overwritten. Choose another id or name."
-            )
     return f"# The public part of a pbftnet key. Share it.\n{tomlkit.dumps(content)}".encode()

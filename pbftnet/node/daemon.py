@@ -5,9 +5,8 @@ import gc
 import inspect
 import logging
 import shutil
-import signal
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,7 @@ from pbftnet.node.node import Node, serve
 from pbftnet.node.validation import VetApproval
 from pbftnet.protocol.execution.application import Application
 from pbftnet.protocol.limits import MIB
+from pbftnet.signals import until_signalled
 
 log = logging.getLogger("pbftnet.daemon")
 
@@ -106,12 +106,3 @@ class Daemon:
         existing = next(each for each in (folder, *folder.parents) if each.exists())
         while shutil.disk_usage(existing).free < _ROOM_BYTES:
             await asyncio.sleep(_FIRST_PAUSE_S)
-
-
-async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Run `work`, which the first SIGTERM or SIGINT cancels. Its clean-up is left to finish."""
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-    with suppress(asyncio.CancelledError):
-        await task

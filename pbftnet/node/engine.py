@@ -67,6 +67,7 @@ class Engine:
             self._thread.shutdown()
         if was_running and self._syncing is None:
             self._sync_now(self._store.flush())
+            self._store.close()
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(self.driver.limits.tick_s, self._tick)

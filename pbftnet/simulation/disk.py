@@ -12,6 +12,8 @@ class SimulatedDisk:
         self._listed: set[str] = set()
         """The names that the folder's last sync covered."""
         self._reserved: set[str] = set()
+        self._overwritten: dict[str, tuple[int, bytes]] = {}
+        """Where each file was first written over since its last sync, and what stood there."""
 
     def names(self) -> list[str]:
         return sorted(self.files)
@@ -24,6 +26,10 @@ class SimulatedDisk:
 
     def append(self, name: str, data: bytes) -> None:
         self.files.setdefault(name, bytearray()).extend(data)
+
+    def overwrite(self, name: str, offset: int, data: bytes) -> None:
+        self._overwritten.setdefault(name, (offset, self.read(name, offset, len(data))))
+        self.files.setdefault(name, bytearray())[offset : offset + len(data)] = data
 
     def reserve(self, name: str, size: int) -> None:
         self._reserved.add(name)
@@ -38,6 +44,7 @@ class SimulatedDisk:
 
     def sync(self, name: str) -> None:
         self._synced[name] = self.size(name)
+        self._overwritten.pop(name, None)
 
     def sync_names(self) -> None:
         self._listed = set(self.files)
@@ -45,8 +52,12 @@ class SimulatedDisk:
     def crash(self, random: Random) -> None:
         """Of each file's unsynced tail, keep all, none, a start, or all but a hole.
 
-        Room that was reserved then shows as zeros.
+        Room that was reserved then shows as zeros, and what was written in place may be undone.
         """
+        while self._overwritten:
+            name, (offset, old) = self._overwritten.popitem()
+            if name in self.files and random.random() < 0.5:
+                self.files[name][offset : offset + len(old)] = old
         for name, data in list(self.files.items()):
             synced, fate = self._synced.get(name, 0), random.randrange(5)
             if name not in self._listed and random.random() < 0.5:

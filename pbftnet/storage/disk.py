@@ -1,10 +1,12 @@
 """One folder of files, as the log needs it. The simulator supplies another that can crash."""
 
-import fcntl
 import os
-import sys
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, override
+
+from pbftnet.files import sync_file, sync_folder
+
+_MOST_OPEN_FILES = 8
 
 
 class Disk(Protocol):
@@ -15,6 +17,9 @@ class Disk(Protocol):
     def read(self, name: str, offset: int, size: int) -> bytes: ...
 
     def append(self, name: str, data: bytes) -> None: ...
+
+    def overwrite(self, name: str, offset: int, data: bytes) -> None:
+        """Write in place. A crash leaves each sector of 512 bytes either old or new."""
 
     def reserve(self, name: str, size: int) -> None:
         """If appends have used up the room past the end, make that much more.
@@ -28,22 +33,36 @@ class Disk(Protocol):
     def delete(self, name: str) -> None: ...
 
     def sync(self, name: str) -> None:
-        """This, `sync_names` and `delete` may run in another thread, beside reads and appends."""
+        """This, `sync_names`, `overwrite` and `delete` may run in another thread."""
 
     def sync_names(self) -> None: ...
 
 
-def _sync(descriptor: int) -> None:
-    if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fdatasync(descriptor)
+class _OpenFile:
+    """Closes with its last reference, so that neither thread closes it under the other."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
+    def write(self, offset: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self.descriptor, rest, offset)
+            offset, rest = offset + written, rest[written:]
 
 
 class FolderDisk:
+    """Keeps only a few files open, however long the log."""
+
+    _FLAGS = os.O_RDWR | os.O_CREAT
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._descriptors: dict[str, int] = {}
+        self._files: dict[str, _OpenFile] = {}
+        """The one used longest ago comes first."""
         self._sizes: dict[str, int] = {}
         """Without the room that was reserved."""
 
@@ -52,52 +71,76 @@ class FolderDisk:
 
     def size(self, name: str) -> int:
         if name not in self._sizes:
-            self._sizes[name] = os.fstat(self._open(name)).st_size
+            file = self._open(name)
+            self._sizes[name] = os.fstat(file.descriptor).st_size
         return self._sizes[name]
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        return os.pread(self._open(name), size, offset)
+        file = self._open(name)
+        return os.pread(file.descriptor, size, offset)
 
     def append(self, name: str, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            written = os.pwrite(self._open(name), rest, self.size(name))
-            self._sizes[name] += written
-            rest = rest[written:]
+        self._open(name).write(self.size(name), data)
+        self._sizes[name] += len(data)
+
+    def overwrite(self, name: str, offset: int, data: bytes) -> None:
+        self._open(name).write(offset, data)
+        if name in self._sizes:
+            self._sizes[name] = max(self._sizes[name], offset + len(data))
 
     def reserve(self, name: str, size: int) -> None:
         # Not fallocate: a block's first write would still change metadata, which slows its sync.
-        descriptor, end = self._open(name), self.size(name)
-        if os.lseek(descriptor, 0, os.SEEK_END) <= end:
-            os.pwrite(descriptor, bytes(size), end)
+        file, end = self._open(name), self.size(name)
+        if os.lseek(file.descriptor, 0, os.SEEK_END) <= end:
+            os.pwrite(file.descriptor, bytes(size), end)
 
     def truncate(self, name: str, size: int) -> None:
-        os.ftruncate(self._open(name), size)
+        file = self._open(name)
+        os.ftruncate(file.descriptor, size)
         self._sizes[name] = size
 
     def delete(self, name: str) -> None:
         (self._folder / name).unlink()
         self._sizes.pop(name, None)
-        if name in self._descriptors:
-            os.close(self._descriptors.pop(name))
+        self._files.pop(name, None)
 
     def sync(self, name: str) -> None:
-        _sync(self._open(name))
+        file = self._open(name)
+        sync_file(file.descriptor)
 
     def sync_names(self) -> None:
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_folder(self._folder)
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self._files.clear()
 
-    def _open(self, name: str) -> int:
-        descriptor = self._descriptors.get(name)
-        if descriptor is None:
-            flags = os.O_RDWR | os.O_CREAT
-            descriptor = self._descriptors[name] = os.open(self._folder / name, flags, 0o600)
-        return descriptor
+    def _open(self, name: str) -> _OpenFile:
+        file = self._files.pop(name, None)
+        if file is None:
+            for stale in list(self._files)[: 1 - _MOST_OPEN_FILES]:
+                self._files.pop(stale, None)
+            file = _OpenFile(os.open(self._folder / name, self._FLAGS, 0o600))
+        self._files[name] = file
+        return file
+
+
+class ReadOnlyDisk(FolderDisk):
+    """A folder that is only looked at. What opening its log would mend is left as it is."""
+
+    _FLAGS = os.O_RDONLY
+
+    @override
+    def overwrite(self, name: str, offset: int, data: bytes) -> None:
+        pass
+
+    @override
+    def truncate(self, name: str, size: int) -> None:
+        pass
+
+    @override
+    def sync(self, name: str) -> None:
+        pass
+
+    @override
+    def sync_names(self) -> None:
+        pass

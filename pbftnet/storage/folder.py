@@ -1,95 +1,137 @@
 """A node's data folder: whose it is, whether it is whole, and that one process uses it."""
 
+import fcntl
+import os
 import secrets
-import tempfile
+from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
 from pbftnet.errors import StorageError
-from pbftnet.storage.disk import FolderDisk
-from pbftnet.storage.log import numbered, segment_name
+from pbftnet.files import sync_folder, write_atomically
+from pbftnet.forks import keep_from_forks
+from pbftnet.protocol.wire.encoding import digest_of
+from pbftnet.storage.disk import FolderDisk, ReadOnlyDisk
+from pbftnet.storage.extent import EXTENT, damage
+from pbftnet.storage.log import SEGMENT, Log, segment_name
+from pbftnet.storage.store import SNAPSHOT
 
-FORMAT = 1
+FORMAT = 2
 _MARK = "mark.json"
 _LOCK = "lock"
 _Hex32 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
 
 class _Versioned(msgspec.Struct):
-    format: int
+    format: Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Mark(_Versioned):
+class Mark(_Versioned, forbid_unknown_fields=True):
     public_key: _Hex32
     secret: _Hex32
     votes: bool
     """False where the node found its folder gone, and with it the record of its promises."""
+    checksum: str = ""
+
+    @property
+    def due_checksum(self) -> str:
+        fields = (self.format, self.public_key, self.secret, self.votes)
+        return digest_of("mark", *fields).hex() if self.format > 1 else ""
+
+
+def is_used(path: Path) -> bool:
+    """Whether a new node cannot have this folder. A fresh volume with a lost+found is unused."""
+    if not path.is_dir():
+        return os.path.lexists(path)
+    return (path / _MARK).exists() or _has_history(path)
 
 
 def create_data_folder(path: Path, public_key: bytes) -> None:
     """Mark a new folder for a key that has never been used. Only such a node may vote."""
+    if is_used(path):
+        raise StorageError(f"{path} is in use, so it cannot be a new node's data folder")
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if any(path.iterdir()):
-        raise StorageError(f"{path} is not empty, so it cannot be a new node's data folder")
-    _mark(path, public_key, votes=True)
+    _begin(path, public_key, votes=True)
 
 
-def lock_data_folder(path: Path) -> AbstractContextManager[object]:
-    try:
-        return FileLock(path / _LOCK, timeout=0, thread_local=False).acquire()
-    except Timeout:
-        raise StorageError(
-            f"{path} is in use. Is this node running already? See `pbftnet status`."
-        ) from None
+@contextmanager
+def lock_data_folder(path: Path, *, to_write: bool = True) -> Iterator[None]:
+    with (path / _LOCK).open("ab" if to_write else "rb") as file:
+        keep_from_forks(file.fileno())
+        try:
+            fcntl.flock(file, (fcntl.LOCK_EX if to_write else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StorageError(
+                f"{path} is in use. Is this node running already? See `pbftnet status`."
+            ) from None
+        yield
 
 
 @contextmanager
 def open_data_folder(path: Path, public_key: bytes) -> Iterator[tuple[FolderDisk, Mark]]:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with lock_data_folder(path), closing(FolderDisk(path)) as disk:
-        mark = _read_mark(path) if (path / _MARK).exists() else None
-        if mark is not None and mark.public_key != public_key.hex():
+        mark = _read_mark(path) if is_used(path) else _begin(path, public_key, votes=False)
+        if mark.public_key != public_key.hex():
             raise StorageError(
                 f"{path} belongs to another node or committee: it was made for another key. "
                 "Put this node's own data folder there."
             )
-        if mark is None or not numbered(disk):
-            _set_aside(path)
-            mark = _mark(path, public_key, votes=False)
-        yield disk, mark
+        yield disk, mark if mark.format == FORMAT else _adopt(path, mark)
+
+
+@contextmanager
+def read_data_folder(path: Path) -> Iterator[tuple[FolderDisk, Mark]]:
+    """A stopped node's folder, in which nothing is changed."""
+    if not (path.is_dir() and is_used(path)):
+        raise StorageError(f"{path} is not a node's data folder, such as data/0")
+    lock = lock_data_folder(path, to_write=False) if (path / _LOCK).exists() else nullcontext()
+    with lock, closing(ReadOnlyDisk(path)) as disk:
+        yield disk, _read_mark(path)
+
+
+def _has_history(path: Path) -> bool:
+    files = (each for each in path.iterdir() if each.name.startswith((SEGMENT, SNAPSHOT)))
+    return any(each.stat().st_size for each in files)
 
 
 def _read_mark(path: Path) -> Mark:
-    text = (path / _MARK).read_bytes()
     try:
+        text = (path / _MARK).read_bytes()
         format = msgspec.json.decode(text, type=_Versioned).format
-        if format != FORMAT:
+        if format > FORMAT:
             raise StorageError(f"{path} has format {format}, which needs a newer pbftnet")
-        return msgspec.json.decode(text, type=Mark)
+        mark = msgspec.json.decode(text, type=Mark)
+    except FileNotFoundError:
+        raise damage(f"{path / _MARK} is missing") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StorageError(f"{path / _MARK} is damaged: {error}") from None
+        raise damage(f"{path / _MARK} is damaged ({error})") from None
+    if mark.checksum != mark.due_checksum:
+        raise damage(f"{path / _MARK} is damaged")
+    if mark.format == FORMAT and not (path / EXTENT).exists():
+        raise damage(f"{path / EXTENT} is missing")
+    return mark
 
 
-def _set_aside(path: Path) -> None:
-    if remains := [each for each in path.iterdir() if each.is_file() and each.name != _LOCK]:
-        aside = Path(tempfile.mkdtemp(prefix="unusable-", dir=path))
-        for each in remains:
-            each.rename(aside / each.name)
+def _begin(path: Path, public_key: bytes, votes: bool) -> Mark:
+    (path / segment_name(0)).touch(mode=0o600)
+    # A mounted volume's parent may be closed to this user, and has nothing to sync.
+    with suppress(PermissionError):
+        sync_folder(path.parent)
+    return _adopt(path, Mark(FORMAT, public_key.hex(), secrets.token_hex(32), votes))
 
 
-def _mark(path: Path, public_key: bytes, votes: bool) -> Mark:
-    mark = Mark(FORMAT, public_key.hex(), secrets.token_hex(32), votes)
-    draft = f"{_MARK}.new"
-    with closing(FolderDisk(path)) as disk, closing(FolderDisk(path.parent)) as parent:
-        disk.truncate(segment_name(0), 0)
-        disk.append(draft, msgspec.json.encode(mark) + b"\n")
-        disk.sync(draft)
-        (path / draft).replace(path / _MARK)
-        disk.sync_names()
-        parent.sync_names()
+def _adopt(path: Path, mark: Mark) -> Mark:
+    """Bring a new or older folder to this format, once its log has proved to be whole."""
+    (path / EXTENT).unlink(missing_ok=True)  # An attempt that was cut short may have left one.
+    with closing(FolderDisk(path)) as disk:
+        deque(Log(disk, bytes.fromhex(mark.secret)).recover(), maxlen=0)
+    mark = replace(mark, format=FORMAT)
+    mark.checksum = mark.due_checksum
+    write_atomically(path / _MARK, msgspec.json.encode(mark) + b"\n", mode=0o600, replace=True)
     return mark

@@ -1,10 +1,12 @@
 """An append-only log of byte strings that tells a torn tail from damage.
 
-Entries are written in frames, one to each sync. A frame says how much of the log was on disk when
-it was written, and an empty frame, the seal, follows each sync. So a bad frame is damage if a later
-one vouches for it, and otherwise a write that a crash cut short.
+Entries are written in frames, one to each sync. After each sync the extent is updated, and each
+frame says how much of the log was on disk when it was written. So a bad frame is damage if the
+extent or a later frame vouches for it, and otherwise a write that a crash cut short.
 """
 
+import logging
+import re
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -12,15 +14,17 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from pbftnet.errors import StorageError
 from pbftnet.protocol.limits import KIB
 from pbftnet.storage.disk import Disk
+from pbftnet.storage.extent import EXTENT, Extent, damage, encode_extent, read_extent
 
+log = logging.getLogger("pbftnet.storage")
+
+SEGMENT = "log-"
 _MAGIC = b"\xb7pbf"
 _HEADER = struct.Struct(">4s16sQQ")  # magic, checksum, bytes known to be synced, payload size
 _CONTEXT = struct.Struct(">QQ")
 _LENGTH_BYTES = 4
-_PREFIX = "log-"
 # A run of small frames syncs sooner into room that the file has already. Large ones gain nothing.
 _SMALL_FRAME_BYTES, _SMALL_FRAMES, _ROOM_BYTES = 8 * KIB, 8, 128 * KIB
 
@@ -33,12 +37,12 @@ class Place(NamedTuple):
 
 
 def segment_name(start: int) -> str:
-    return f"{_PREFIX}{start:020d}"
+    return f"{SEGMENT}{start:020d}"
 
 
-def numbered(disk: Disk, prefix: str = _PREFIX) -> list[int]:
-    names = (name.removeprefix(prefix) for name in disk.names() if name.startswith(prefix))
-    return sorted(int(name) for name in names if name.isdecimal())
+def numbered(disk: Disk, prefix: str = SEGMENT) -> list[int]:
+    matches = (re.fullmatch(prefix + "([0-9]{20})", name) for name in disk.names())
+    return sorted(int(match[1]) for match in matches if match)
 
 
 class Log:
@@ -48,15 +52,16 @@ class Log:
         self._secret = secret
         self.starts = numbered(disk)
         self._end = 0
-        self._synced = 0
-        self._written_to = ""
-        self._written_end = 0
         self._small_frames = 0
         self._unwritten: dict[int, bytes] = {}
         self.unwritten_bytes = 0
 
     def recover(self) -> Iterator[tuple[Place, memoryview]]:
         """Yields every entry, and drops a torn tail. Call it before anything else."""
+        extent = read_extent(self._disk, self._secret)
+        if not self.starts or (extent and self.starts[0] > extent.start):
+            raise damage(f"{segment_name(extent.start if extent else 0)} is missing")
+        synced = extent.end if extent else 0
         for start, following in zip(self.starts, [*self.starts[1:], None], strict=True):
             name = segment_name(start)
             data = self._disk.read(name, 0, self._disk.size(name))
@@ -64,23 +69,37 @@ class Log:
             while frame := self._frame_at(data, start, at):
                 yield from _entries(frame[1], start + at + _HEADER.size)
                 at += _HEADER.size + len(frame[1])
-            if following is None:
-                is_damaged = self._is_vouched_for(data, start, at)
-            else:
-                # Nothing ever syncs a segment's last seal.
+                synced = max(synced, frame[0])
+            torn_bytes = len(data[at:].rstrip(b"\0"))
+            if following is not None:
+                # Format 1 ended a segment with an empty frame, which it never synced.
                 is_damaged = following - start - at not in (0, _HEADER.size)
+            elif extent is None and start + at == 0 and torn_bytes:
+                raise damage(f"{name} does not fit the secret in mark.json, and one is damaged")
+            else:
+                is_damaged = start + at < synced or self._is_vouched_for(data, start, at)
             if is_damaged:
-                raise StorageError(
-                    f"{name} is damaged or incomplete at byte {at}, so this node cannot know what "
-                    "it promised. Replace it with `pbftnet member replace`."
+                raise damage(
+                    f"{name} is damaged at byte {at}"
+                    if torn_bytes
+                    else f"the log is missing from byte {at} of {name} on"
                 )
+        if torn_bytes:
+            log.warning(
+                "dropped the last %d bytes of %s, which a crash cut short before they were synced",
+                *(torn_bytes, name),
+            )
         self._disk.truncate(name, at)
-        # What a killed process wrote may be in the page cache alone.
+        # What came after the last good sync may be in the page cache alone. If its own sync
+        # failed, Linux counts those pages as clean, and writes them only if they are written anew.
+        unsure = max(0, synced - start)
+        self._disk.overwrite(name, unsure, data[unsure:at])
         self._disk.sync(name)
         self._disk.sync_names()
-        self._written_to, self._written_end = name, start + at
-        self._end = self._written_end + _HEADER.size
-        self.seal()
+        self._end = start + at
+        self._disk.overwrite(EXTENT, 0, self.extent())
+        self._disk.sync(EXTENT)
+        self._disk.sync_names()
 
     @property
     def segment_bytes(self) -> int:
@@ -99,27 +118,25 @@ class Log:
         return self._disk.read(segment_name(start), place.offset - start, place.size)
 
     def write(self) -> str:
-        """Write what has been appended. Sync the file named, then `seal`, before writing again."""
+        """Write what has been appended. Sync the file named before writing again."""
         parts = [b""]
         for entry in self._unwritten.values():
             parts += (len(entry).to_bytes(_LENGTH_BYTES), entry)
-        checksum = self._checksum(self._end, self._synced, parts)
-        parts[0] = _HEADER.pack(_MAGIC, checksum, self._synced, self.unwritten_bytes)
-        self._written_to = segment_name(self.starts[-1])
-        self._disk.append(self._written_to, b"".join(parts))
+        checksum = self._checksum(self._end, self._end, parts)
+        parts[0] = _HEADER.pack(_MAGIC, checksum, self._end, self.unwritten_bytes)
+        name = segment_name(self.starts[-1])
+        self._disk.append(name, b"".join(parts))
         is_small = self.unwritten_bytes < _SMALL_FRAME_BYTES
         self._small_frames = self._small_frames + 1 if is_small else 0
         if self._small_frames >= _SMALL_FRAMES:
-            self._disk.reserve(self._written_to, _ROOM_BYTES)
-        self._written_end = self._end + _HEADER.size + self.unwritten_bytes
-        self._end = self._written_end + _HEADER.size
+            self._disk.reserve(name, _ROOM_BYTES)
+        self._end += _HEADER.size + self.unwritten_bytes
         self._unwritten, self.unwritten_bytes = {}, 0
-        return self._written_to
+        return name
 
-    def seal(self) -> None:
-        end = self._synced = self._written_end
-        checksum = self._checksum(end, end, [])
-        self._disk.append(self._written_to, _HEADER.pack(_MAGIC, checksum, end, 0))
+    def extent(self) -> bytes:
+        """What the extent's file is to hold, once all that has been written is synced."""
+        return encode_extent(Extent(self.starts[0], self._end), self._secret)
 
     def begin_segment(self) -> None:
         """Only straight after `write`."""

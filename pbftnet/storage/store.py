@@ -1,5 +1,7 @@
 """The protocol's archive on a disk: records in the log, indexed, and snapshots in files."""
 
+import time
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,14 +22,15 @@ from pbftnet.protocol.wire.records import (
     StoredBatch,
 )
 from pbftnet.storage.disk import Disk
+from pbftnet.storage.extent import EXTENT, damage
 from pbftnet.storage.log import Log, Place, numbered, segment_name
 
-_SNAPSHOT = "snapshot-"
+SNAPSHOT = "snapshot-"
 _decode: Callable[[Any], LogRecord] = msgspec.msgpack.Decoder(LogRecord).decode
 
 
 def _snapshot_name(sequence: int) -> str:
-    return f"{_SNAPSHOT}{sequence:020d}"
+    return f"{SNAPSHOT}{sequence:020d}"
 
 
 @dataclass
@@ -40,12 +43,20 @@ class Sync:
     files: list[str]
     has_new_names: bool
     obsolete: list[str]
+    extent: bytes
+    seconds: float = 0.0
 
     def run(self) -> None:
+        started = time.monotonic()
         for name in self.files:
             self.disk.sync(name)
         if self.has_new_names:
             self.disk.sync_names()
+        self.disk.overwrite(EXTENT, 0, self.extent)
+        # An extent that lags is still true, but it must know of every segment that comes or goes.
+        if self.has_new_names or self.obsolete:
+            self.disk.sync(EXTENT)
+        self.seconds = time.monotonic() - started
         for name in self.obsolete:
             self.disk.delete(name)
             # One at a time, so that a crash leaves no gap between segments.
@@ -71,12 +82,13 @@ class Store:
         self._limits = limits
         self.appended = self.synced = 0
         self.snapshot: CertifiedSnapshot | None = None
+        self.observe_sync: Callable[[float], None] = lambda seconds: None
         self._batches: dict[tuple[int, bytes], Place] = {}
         self._decisions: dict[int, Place] = {}
         self._segments = {start: _Segment() for start in self._log.starts}
         self._lasting: dict[object, bytes] = {}
         """The records that no snapshot replaces. Each segment starts with a copy."""
-        self._snapshots = set(numbered(disk, _SNAPSHOT))
+        self._snapshots = set(numbered(disk, SNAPSHOT))
         self._unsynced_snapshots: set[int] = set()
         self._unsynced_snapshot_bytes = 0
         self._has_new_names = False
@@ -84,19 +96,15 @@ class Store:
 
     def recover(self) -> list[LogRecord]:
         records: list[LogRecord] = []
-        starts = iter([*self._log.starts[1:], float("inf")])
-        segment, end = self._segments[self._log.starts[0]], next(starts)
+        starts = self._log.starts
         for place, entry in self._log.recover():
-            while place.offset > end:
-                segment, end = self._segments[int(end)], next(starts)
+            segment = self._segments[starts[bisect_left(starts, place.offset) - 1]]
             record = _decode(entry)
             self._index(record, entry, place, segment)
             if not isinstance(record, StoredBatch | Decided):
                 records.append(record)
         if self._log.starts[0] > 0 and self.snapshot is None:
-            raise StorageError(
-                "the start of the log is missing. Replace this node with `pbftnet member replace`."
-            )
+            raise damage("the start of the log is missing")
         # A crash may have left the last segment without its copy of these.
         for lasting in self._lasting.values():
             self._log.append(lasting)
@@ -157,7 +165,8 @@ class Store:
         self._unsynced_snapshots, self._unsynced_snapshot_bytes = set(), 0
         self._has_new_names = False
         files.append(log.write())
-        sync = Sync(self._disk, self.appended, size, files, has_new_names, self._take_obsolete())
+        obsolete = self._take_obsolete()
+        sync = Sync(self._disk, self.appended, size, files, has_new_names, obsolete, log.extent())
         if log.segment_bytes >= self._limits.segment_bytes:
             log.begin_segment()
             self._segments[log.starts[-1]] = _Segment()
@@ -166,8 +175,12 @@ class Store:
         return sync
 
     def on_synced(self, sync: Sync) -> None:
-        self._log.seal()
         self.synced = sync.position
+        self.observe_sync(sync.seconds)
+
+    def close(self) -> None:
+        """After the last sync of a clean stop. From then on, the loss of any byte shows."""
+        self._disk.sync(EXTENT)
 
     def _read(self, place: Place | None) -> LogRecord | None:
         try:

@@ -59,4 +59,4 @@ def test_help_lists_the_commands_without_importing_them():
     assert result.returncode == 0
     assert "reputation" in result.stdout
     assert "import 'pbftnet_cli.main'" in result.stderr
-    assert "import 'pbftnet'" not in result.stderr
+    assert "import 'pbftnet.config'" not in result.stderr

@@ -1,7 +1,6 @@
 """`serve`, its events, and its data folder."""
 
 import asyncio
-import json
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
@@ -88,24 +87,3 @@ async def test_a_founder_s_address_can_be_mended_in_the_file(tmp_path):
         [address] = pbftnet.free_addresses(1)
         text = config.path.read_text().replace(node.committee.members[0].address, address)
         config.path.write_text(text)
-
-
-async def test_a_folder_without_its_mark_is_set_aside_not_deleted(tmp_path):
-    config = pbftnet.found_committee(tmp_path, nodes=1)
-    async with pbftnet.serve(config, id=0, app=Counter()) as node:
-        await node.client.submit(1)
-    [log] = config.data_path(0).glob("log-*")
-    kept = log.read_bytes()
-    (config.data_path(0) / "mark.json").unlink()
-    for _ in range(2):
-        async with pbftnet.serve(config, id=0, app=Counter()) as node:
-            assert node.report().role == "follower"
-    assert [each.read_bytes() for each in config.data_path(0).glob("unusable-*/log-*")] == [kept]
-
-
-async def test_a_folder_of_a_newer_format_is_left_alone(tmp_path):
-    config = pbftnet.found_committee(tmp_path, nodes=1)
-    (config.data_path(0) / "mark.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(pbftnet.StorageError, match="format 2, which needs a newer pbftnet"):
-        async with pbftnet.serve(config, id=0, app=Counter()):
-            pass

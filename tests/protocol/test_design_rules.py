@@ -45,7 +45,7 @@ def test_one_sync_covers_all_that_is_ready():
     for request in range(6):
         cluster.submit(request)
     cluster.run_until(lambda: len(proposals) == 6 * 3)
-    assert len(syncs) == 2
+    assert sum(name.startswith("log-") for name in syncs) == 2
 
 
 def test_a_replica_without_its_mark_follows_but_neither_votes_nor_answers_reads():

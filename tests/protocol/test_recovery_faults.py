@@ -11,6 +11,7 @@ from pbftnet.protocol.wire.bundles import Batch
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.behaviours import LieInCatchUp
 from pbftnet.simulation.safety import check_bounds
+from pbftnet.storage.log import segment_name
 from tests.protocol.stories import (
     commit,
     has_prepared,
@@ -87,14 +88,15 @@ def test_22_a_torn_tail_is_dropped_at_any_offset():
     cluster = Simulation()
     commit(cluster, "a")
     cluster.run_for(0.1)
-    [(name, synced)] = [(name, len(data)) for name, data in cluster[2].disk.files.items()]
+    name, files = segment_name(0), cluster[2].disk.files
+    synced, extent = len(files[name]), bytes(files["extent"])
     cluster[2].sync_s = 100
     commit(cluster, "b")
     whole = bytes(cluster[2].disk.files[name])
     assert len(whole) > synced + 100
     for cut in range(synced, len(whole)):
         cluster.crash(2, loses_power=False)
-        cluster[2].disk.files[name] = bytearray(whole[:cut])
+        files.update({name: bytearray(whole[:cut]), "extent": bytearray(extent)})
         cluster.restart(2)
         assert has_prepared(cluster, 2, 1)
         assert 2 not in cluster[2].driver.consensus.ordering.slots
@@ -107,9 +109,9 @@ def test_22_damage_to_any_synced_byte_stops_the_start():
     cluster = Simulation()
     commit(cluster, "a")
     cluster.crash(2, loses_power=False)
-    [(name, data)] = cluster[2].disk.files.items()
-    last_seal = 36
-    for offset in range(len(data) - last_seal):
+    name = segment_name(0)
+    data = cluster[2].disk.files[name]
+    for offset in range(len(data)):
         data[offset] ^= 0x40
         with pytest.raises(StorageError, match=f"{name} is damaged"):
             cluster.restart(2)

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import pbftnet
-from pbftnet.node.daemon import until_signalled
 from pbftnet.node.metrics import DEFAULT_METRICS
 from pbftnet.p2p.addresses import parse_address
+from pbftnet.signals import until_signalled
 from pbftnet.storage.folder import lock_data_folder
 from pbftnet_cli.committee.logs import Level, start_logging
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption, is_on_chain

@@ -9,7 +9,6 @@ import typer
 
 from pbftnet_bench.demo.play import Script, play
 from pbftnet_cli.chain.options import report
-from pbftnet_cli.main import interrupt_on_termination
 from pbftnet_cli.options import JsonOption
 
 
@@ -32,7 +31,6 @@ def demo(
     def tell(line: str) -> None:
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    interrupt_on_termination()
     result = asyncio.run(play(Script(dataset, model, rule, rounds, seed, output), tell))
     winners = sum(wei > 0 for wei in result["claimed"].values())
     report(

@@ -15,7 +15,6 @@ from pbftnet_bench.harness.settings import DEFAULT_FOLDER, Settings
 from pbftnet_bench.harness.sweep import points, sweep
 from pbftnet_bench.reports.files import make_folder, write_report
 from pbftnet_bench.reports.tables import figure, results_table
-from pbftnet_cli.main import interrupt_on_termination
 from pbftnet_cli.options import AppOption, ClientKeyOption, JsonOption, TimeoutOption
 
 _DURATION_WITH_FAULTS_S = 10.0
@@ -98,7 +97,6 @@ def bench(
     )
     if out:
         make_folder(out)
-    interrupt_on_termination()
     results = []
     try:
         for result in sweep(planned, repeat, peer is not None):
