@@ -4,6 +4,7 @@ lazy from pbftnet.admin.bootstrap import found_committee, free_addresses, local_
 lazy from pbftnet.admin.cards import ClientCard, assemble, create_client, create_member, read_card
 lazy from pbftnet.admin.reconfigure import approve_change, current_config
 lazy from pbftnet.admin.status import CommitteeStatus, survey
+lazy from pbftnet.client.blocking import SyncClient, connect_sync
 lazy from pbftnet.client.client import Client, connect
 lazy from pbftnet.config.file import (
     Config,
@@ -93,6 +94,7 @@ __all__ = [
     "Restored",
     "StorageError",
     "Supervisor",
+    "SyncClient",
     "TooLarge",
     "ViewEntered",
     "advance_config",
@@ -100,6 +102,7 @@ __all__ = [
     "assemble",
     "atomic_file",
     "connect",
+    "connect_sync",
     "create_client",
     "create_member",
     "current_config",

@@ -9,3 +9,5 @@ class Command(NamedTuple):
     summary: str
     extra: str = "chain"
     """What to install if the command meets an optional module missing."""
+    takes_negatives: bool = False
+    """Whether an argument may be a number like -5, which looks like an option."""

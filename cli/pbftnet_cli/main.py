@@ -57,7 +57,8 @@ def build_app(chosen: str) -> typer.Typer:
             if isinstance(loaded, typer.Typer):
                 app.add_typer(loaded, name=name, short_help=command.summary, no_args_is_help=True)
             else:
-                app.command(name, short_help=command.summary)(loaded)
+                settings = {"ignore_unknown_options": command.takes_negatives}
+                app.command(name, short_help=command.summary, context_settings=settings)(loaded)
     return app
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from pbftnet.client.futures import Deadlines, StaleEndorsement, fail, settle
+from pbftnet.client.futures import Deadlines, NotAdmitted, StaleEndorsement, fail, settle
 from pbftnet.client.order import Line
 from pbftnet.config.address_book import locate
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.config.key_files import chosen_key
-from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, Refused, TooLarge
+from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, TooLarge
 from pbftnet.keys import Key, signer_of
 from pbftnet.p2p import Host, Stream
 from pbftnet.p2p.redial import Links
@@ -56,7 +56,7 @@ class Client:
         self._deadlines = Deadlines(self._loop, self._on_new_call)
         self._line = Line()
         self._reports: list[dict[int, Report | None]] = []
-        self._is_flush_due = False
+        self._is_flush_due = self._has_cancelled = False
         self._ended_with: Callable[[], Exception] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._linked: Committee | None = None
@@ -84,7 +84,7 @@ class Client:
         """
         data = self._encoded(request)
         if idempotency_key is not None:
-            _check_idempotency_key(idempotency_key)
+            check_idempotency_key(idempotency_key)
         if endorse:
             return await self._submit_endorsed(
                 data, Mode.EXECUTE, timeout, idempotency_key, in_order
@@ -94,7 +94,11 @@ class Client:
             self._line.waiting.append(partial(self._submit_late, future, data, idempotency_key))
         else:
             self._core.submit(future, data, idempotency_key)
-        return await future
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self._has_cancelled = True
+            raise
 
     async def query(self, request: Any, timeout: float | None = DEFAULT_TIMEOUT_S) -> Any:
         """Read. The answer reflects every request that had been acknowledged to anyone before."""
@@ -214,6 +218,9 @@ class Client:
                 except StaleEndorsement:
                     # Let the proof of the new members arrive.
                     await asyncio.sleep(_TICK_S)
+                except asyncio.CancelledError:
+                    self._has_cancelled = True
+                    raise
 
     def _on_new_call(self) -> None:
         if self._ended_with is not None:
@@ -229,6 +236,7 @@ class Client:
         self._is_flush_due = False
         now = self._loop.time()
         self._deadlines.start(now)
+        self._drop_cancelled()
         self._core.flush(now)
         self._drain()
         if self._timer is None and self._ended_with is None:
@@ -244,11 +252,17 @@ class Client:
         refusals = self._links.refusals
         if refusals and sum(count > 1 for count in refusals.values()) >= core.committee.quorum:
             text = "the committee does not admit this key. Use one of its clients' keys."
-            self._fail_all(lambda: Refused(text))
+            self._fail_all(lambda: NotAdmitted(text))
+        self._drop_cancelled()
         core.tick(now)
         self._drain()
         is_idle = core.is_idle and not self._deadlines
         self._timer = None if is_idle else self._loop.call_later(_TICK_S, self._tick)
+
+    def _drop_cancelled(self) -> None:
+        if self._has_cancelled:
+            self._has_cancelled = False
+            self._core.abandon(asyncio.Future.done)
 
     def _fail_all(self, error: Callable[[], Exception]) -> None:
         self._deadlines.start(0)
@@ -347,6 +361,6 @@ def load_client_key(config: Config, key: KeySource) -> Key:
     return key if isinstance(key, Key) else Key.load(chosen_key(config, key))
 
 
-def _check_idempotency_key(key: object) -> None:
+def check_idempotency_key(key: object) -> None:
     if not isinstance(key, str) or len(key.encode()) > MAX_NAME_LENGTH:
         raise ValueError(f"an idempotency key is a str of at most {MAX_NAME_LENGTH} bytes")

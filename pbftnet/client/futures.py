@@ -12,6 +12,10 @@ from pbftnet.protocol.wire.values import decode_value
 Future = asyncio.Future[Any]
 
 
+class NotAdmitted(Refused):
+    """The committee does not know the client's key."""
+
+
 class StaleEndorsement(NotEndorsed):
     """The members changed in between, so the client collects endorsements again."""
 

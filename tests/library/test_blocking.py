@@ -7,15 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pbftnet
-from pbftnet.client.blocking import connect_sync
 from tests.daemons.commands import run_process
 from tests.library.apps import Counter, Toolbox
 
 FORKING = """
 import os, sys, pbftnet
-from pbftnet.client.blocking import connect_sync
 
-client = connect_sync(sys.argv[1])
+client = pbftnet.connect_sync(sys.argv[1])
 client.submit(1)
 for uses_it in (True, False):
     if (pid := os.fork()) == 0:
@@ -26,10 +24,9 @@ for uses_it in (True, False):
 
 INTERRUPTED = """
 import signal, sys, pbftnet
-from pbftnet.client.blocking import connect_sync
 
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-with connect_sync(sys.argv[1]) as client:
+with pbftnet.connect_sync(sys.argv[1]) as client:
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     try:
         client.submit(["checked", 1], endorse=True, timeout=None)
@@ -40,7 +37,7 @@ with connect_sync(sys.argv[1]) as client:
 
 async def test_threads_share_bundles_and_each_call_runs_once():
     def count(config):
-        with connect_sync(config.path) as client, ThreadPoolExecutor(32) as threads:
+        with pbftnet.connect_sync(config.path) as client, ThreadPoolExecutor(32) as threads:
             return sorted(threads.map(client.submit, [1] * 640)), client.query(None)
 
     async with pbftnet.LocalCluster(Counter) as cluster:
@@ -50,7 +47,7 @@ async def test_threads_share_bundles_and_each_call_runs_once():
 
 async def test_errors_reach_the_calling_thread():
     def call(config):
-        with connect_sync(config) as client:
+        with pbftnet.connect_sync(config) as client:
             with pytest.raises(pbftnet.ApplicationError, match="no"):
                 client.submit(["reject", "no"])
             with pytest.raises(TypeError, match="set is not a value"):
@@ -66,7 +63,7 @@ async def test_errors_reach_the_calling_thread():
 
 def test_closing_releases_the_threads_that_wait(tmp_path):
     with ThreadPoolExecutor(4) as threads:
-        with connect_sync(pbftnet.found_committee(tmp_path)) as client:
+        with pbftnet.connect_sync(pbftnet.found_committee(tmp_path)) as client:
             calls = [threads.submit(client.submit, 1, timeout=None) for _ in range(4)]
             with pytest.raises(pbftnet.OutcomeUnknown, match="no quorum"):
                 client.submit(1, timeout=0.1)

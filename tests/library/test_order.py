@@ -55,3 +55,15 @@ async def test_a_slow_endorsement_holds_up_only_submissions_that_keep_order():
         assert await behind == [1, 2, 3]
         verdict.set()
         assert await aside == [1, 2, 3, "aside"]
+
+
+async def test_calls_given_up_before_they_were_sent_never_run(tmp_path):
+    config = pbftnet.found_committee(tmp_path, nodes=1)
+    async with pbftnet.connect(config) as client:
+        calls = [client.submit(["append", number]) for number in range(3000)]
+        calls.append(client.submit(["checked", 1], endorse=True))
+        waits = (asyncio.wait_for(call, 0.05) for call in calls)
+        outcomes = await asyncio.gather(*waits, return_exceptions=True)
+        assert {type(outcome) for outcome in outcomes} == {TimeoutError}
+        async with pbftnet.serve(config, id=0, app=Toolbox()):
+            assert await client.submit(["append", "kept"]) == ["kept"]

@@ -2,5 +2,8 @@ from pbftnet_cli.command import Command
 
 TITLE = "Use an application"
 COMMANDS = {
+    "submit": Command("calls:submit", "Execute a request, given as JSON.", takes_negatives=True),
+    "query": Command("calls:query", "Read the state, with JSON.", takes_negatives=True),
+    "gateway": Command("gateway:gateway", "Serve HTTP and JSON under a client's key."),
     "kv": Command("kv:app", "Use the default key-value application."),
 }

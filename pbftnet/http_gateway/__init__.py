@@ -1,0 +1,1 @@
+"""The HTTP and JSON gateway that a client runs beside its own program."""

@@ -1,0 +1,170 @@
+"""The gateway's routes, and the status that each error gets."""
+
+import errno
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from pbftnet import errors
+from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, check_idempotency_key
+from pbftnet.client.futures import NotAdmitted
+from pbftnet.client.json_values import MAX_JSON_BYTES, from_json, to_json
+from pbftnet.http_gateway.access import check_site, check_token
+
+HOST = "127.0.0.1"
+
+_DESCRIPTION_PATH = "/openapi.json"
+_JSON = "application/json"
+_STOP_GRACE_S = 2.0
+_STATUSES = {
+    NotAdmitted: 403,
+    errors.Compacted: 410,
+    errors.TooLarge: 413,
+    errors.Refused: 422,
+    errors.OutcomeUnknown: 504,
+    errors.PbftnetError: 503,
+}
+
+
+class _Query(msgspec.Struct, forbid_unknown_fields=True):
+    request: Any
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = DEFAULT_TIMEOUT_S
+
+
+class _Submission(_Query):
+    endorse: bool = False
+
+
+@asynccontextmanager
+async def serve_gateway(client: Client, token: str, port: int) -> AsyncIterator[int]:
+    """Serve on loopback for the length of the block. Gives the port; 0 takes a free one."""
+    routes = _Routes(client, token)
+    app = web.Application(middlewares=[routes.guard], client_max_size=MAX_JSON_BYTES)
+    app.router.add_post("/submit", routes.submit)
+    app.router.add_post("/query", routes.query)
+    app.router.add_get(_DESCRIPTION_PATH, routes.describe)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        auto_decompress=False,
+        handler_cancellation=True,  # A call whose caller has gone is dropped, if still unsent.
+        shutdown_timeout=_STOP_GRACE_S,
+    )
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, HOST, port, backlog=1024).start()
+        except OSError as error:
+            cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise errors.ConfigError(
+                f"the gateway cannot listen on port {port}: {cause}. Give another --port."
+            ) from None
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+class _Routes:
+    def __init__(self, client: Client, token: str) -> None:
+        self._client = client
+        self._token = token
+
+    @web.middleware
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            check_site(request)
+            if request.path != _DESCRIPTION_PATH:
+                check_token(request, self._token)
+            return await handler(request)
+        except web.HTTPError as error:
+            problem = {"type": type(error).__name__.removeprefix("HTTP"), "message": error.text}
+            response = _json({"error": problem}, error.status)
+            for name in error.headers.keys() & {hdrs.ALLOW, hdrs.WWW_AUTHENTICATE}:
+                response.headers[name] = error.headers[name]
+            return response
+        except errors.PbftnetError as error:
+            return _json(*_explain(error))
+
+    async def submit(self, request: web.Request) -> web.Response:
+        key = _idempotency_key(request)
+        call = await _read(request, _Submission)
+        # Callers are independent, so one's endorsement need not hold up the others.
+        return await _reply(
+            self._client.submit(
+                call.request,
+                call.timeout,
+                idempotency_key=key,
+                endorse=call.endorse,
+                in_order=False,
+            )
+        )
+
+    async def query(self, request: web.Request) -> web.Response:
+        call = await _read(request, _Query)
+        return await _reply(self._client.query(call.request, call.timeout))
+
+    async def describe(self, request: web.Request) -> web.Response:
+        description = files(__package__).joinpath("openapi.json").read_bytes()
+        return web.Response(body=description, content_type=_JSON)
+
+
+async def _read[Call: _Query](request: web.Request, kind: type[Call]) -> Call:
+    if (size := request.content_length or 0) > MAX_JSON_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_JSON_BYTES, size)
+    if request.headers.get(hdrs.CONTENT_ENCODING, "identity") != "identity":
+        raise web.HTTPUnsupportedMediaType(text="send the body uncompressed")
+    try:
+        return msgspec.convert(from_json(await request.read()), kind)
+    except ValueError as error:
+        text = f'the body is not JSON of the form {{"request": …}}: {error}'
+        raise web.HTTPBadRequest(text=text) from None
+
+
+def _idempotency_key(request: web.Request) -> str | None:
+    keys = request.headers.getall("Idempotency-Key", ())
+    if not keys:
+        return None
+    # The header's standard puts it in quotes, and most callers do not.
+    key = keys[0][1:-1] if keys[0].startswith('"') and keys[0].endswith('"') else keys[0]
+    try:
+        if len(keys) > 1 or not key:
+            raise ValueError("give one, and not an empty one")
+        check_idempotency_key(key)
+    except ValueError as error:
+        raise web.HTTPBadRequest(text=f"Idempotency-Key: {error}") from None
+    return key
+
+
+async def _reply(call: Awaitable[Any]) -> web.Response:
+    try:
+        reply = await call
+    except errors.PbftnetError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise web.HTTPBadRequest(text=f"the request was not sent: {error}") from None
+    return _json({"reply": reply})
+
+
+def _explain(error: errors.PbftnetError) -> tuple[dict[str, Any], int]:
+    problem: dict[str, Any] = {"type": type(error).__name__, "message": str(error)}
+    if not isinstance(error, errors.ApplicationError):
+        status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+    elif error.type == errors.Reject.__name__:
+        problem, status = problem | {"type": error.type, "data": error.data}, 422
+    else:
+        status = 500
+    return {"error": problem}, status
+
+
+def _json(document: dict[str, Any], status: int = 200) -> web.Response:
+    try:
+        body = to_json(document).encode() + b"\n"
+    except ValueError as error:
+        problem = {"type": "BadGateway", "message": f"the call ran, but of its reply, {error}"}
+        return _json({"error": problem}, 502)
+    return web.Response(body=body, status=status, content_type=_JSON)
