@@ -36,7 +36,12 @@ class Gateway:
         self._report = report
         self._loop = asyncio.get_running_loop()
         handlers = {m.REPLICA_PROTOCOL: self._on_inbound_peer, m.CLIENT_PROTOCOL: self._on_client}
-        self.host = Host(key, allow=self._driver.admits, handlers=handlers)
+        self.host = Host(
+            key,
+            allow=self._driver.admits,
+            reserved=lambda peer: peer in self._driver.epochs.current.by_key,
+            handlers=handlers,
+        )
         self._links = Links(self.host, m.REPLICA_PROTOCOL, self._on_peer, longest_pause_s=0.1)
         self.peers: dict[int, Stream] = {}
         self._callers: dict[Caller, Stream] = {}

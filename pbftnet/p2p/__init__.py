@@ -1,6 +1,13 @@
 """The libp2p wire on asyncio: TCP, multistream-select, Noise XX, yamux, identify and ping."""
 
-lazy from pbftnet.p2p.dialer import DialError, NotAllowed, Unreachable, Unsupported, WrongPeer
+lazy from pbftnet.p2p.dialer import (
+    DialError,
+    NotAllowed,
+    Overloaded,
+    Unreachable,
+    Unsupported,
+    WrongPeer,
+)
 lazy from pbftnet.p2p.host import Host, nobody
 lazy from pbftnet.p2p.stream import MAX_BUFFERED_BYTES, MAX_MESSAGE_BYTES, Stream
 
@@ -10,6 +17,7 @@ __all__ = [
     "DialError",
     "Host",
     "NotAllowed",
+    "Overloaded",
     "Stream",
     "Unreachable",
     "Unsupported",

@@ -3,10 +3,13 @@
 import asyncio
 import logging
 import socket
+import time
 from collections import Counter
+from enum import IntEnum
 from typing import Protocol, cast
 
 from pbftnet.errors import ProtocolError
+from pbftnet.forks import keep_from_forks
 from pbftnet.p2p import multistream, noise, yamux
 from pbftnet.p2p.addresses import Address
 from pbftnet.p2p.framing import Steps
@@ -31,6 +34,19 @@ TCP_OPTIONS = {
 log = logging.getLogger(__name__)
 
 
+class Overload(IntEnum):
+    """Why a listener has no room for a key that it allows. It is sent as yamux's go-away code."""
+
+    DESCRIPTORS = 0x7001
+    KEY = 0x7002
+
+    @property
+    def reason(self) -> str:
+        if self is Overload.KEY:
+            return "one key has too many connections to it. Share clients, or use more keys"
+        return "it has too many connections for its limit on open files. Raise its `ulimit -n`"
+
+
 class Owner(Protocol):
     """The listener or dialer that a connection reports to."""
 
@@ -44,6 +60,7 @@ class Owner(Protocol):
 class Connection(asyncio.Protocol):
     address: Address
     """Of the other end."""
+    descriptor: int
     _transport: asyncio.Transport
     _records: noise.Records
     _deadline: asyncio.TimerHandle
@@ -54,6 +71,9 @@ class Connection(asyncio.Protocol):
         self.peer = b""
         self.failure = ""
         """Why this side gave up on the connection, if it did."""
+        self.overload: Overload | None = None
+        """Set by a listener that is turning the dialer away, and at the dialer once it is told."""
+        self.made_at = time.monotonic()
         self.session = yamux.Session(self, initiator=initiator)
         self.writable = True
         self.closed = asyncio.Event()
@@ -85,7 +105,9 @@ class Connection(asyncio.Protocol):
         self._transport.set_write_buffer_limits(high=0)
         sock = self._transport.get_extra_info("socket")
         host, port, *_ = sock.getpeername()
-        self.address = Address("ip6" if ":" in host else "ip4", host.partition("%")[0], port)
+        self.address = Address.of_ip(host.partition("%")[0], port)
+        self.descriptor = sock.fileno()
+        keep_from_forks(self.descriptor)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in TCP_OPTIONS.items():
             if hasattr(socket, name):
@@ -135,7 +157,20 @@ class Connection(asyncio.Protocol):
         self._upgrade = None
         self._deadline.cancel()
         self._owner.upgraded(self)
+        if self.overload:
+            self._turn_away(self.overload)
         self.session.receive(bytes(decrypted))
+
+    def _turn_away(self, overload: Overload) -> None:
+        """The dialer hangs up. If this side did, the reset could overtake the reason."""
+        self._closing = True
+        self.session.signal(yamux.GO_AWAY, 0, 0, overload)
+        self._abort_after_grace()
+
+    def peer_goes_away(self, code: int) -> None:
+        if self._initiator and code in Overload:
+            self.overload = Overload(code)
+            self.abort()
 
     def _agree(self, inbox: bytearray, write: multistream.Write, protocol: str) -> Steps[None]:
         if not self._initiator:
@@ -198,7 +233,7 @@ class Connection(asyncio.Protocol):
             channel.on_shutdown()
 
     def _hang_up(self) -> None:
-        if not self._transport.is_closing():
+        if not (self._transport.is_closing() or self.overload):
             self.session.signal(yamux.GO_AWAY, 0, 0)
             self._transport.close()
             self._abort_after_grace()

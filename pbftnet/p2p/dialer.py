@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+from asyncio.staggered import staggered_race
+from functools import partial
 
 from pbftnet.errors import PbftnetError
 from pbftnet.p2p import multistream
@@ -12,6 +14,8 @@ from pbftnet.p2p.stream import Stream
 from pbftnet.p2p.yamux import Channel
 
 CONNECT_TIMEOUT_S = 5.0
+HEAD_START_S = 0.25
+"""What each of a name's IP addresses gets before the next is tried beside it, as in RFC 8305."""
 
 
 class DialError(PbftnetError):
@@ -30,12 +34,34 @@ class NotAllowed(DialError):
     """The peer hung up as soon as it had seen our key."""
 
 
+class Overloaded(DialError):
+    """The peer allows our key, but has no room for another connection now."""
+
+
 class Unsupported(DialError):
     """The peer does not speak the protocol."""
 
 
+async def dial(services: Services, address: Address, peer: bytes, protocol: str) -> Stream:
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            places = await address.resolve()
+    except OSError as error:
+        raise Unreachable(
+            f"cannot look up {address.host}: {error.strerror or 'no answer'}"
+        ) from None
+    attempts = [partial(Dial(services, address, peer, protocol).run, each) for each in places]
+    if len(attempts) == 1:
+        return await attempts[0]()
+    stream, _, errors = await staggered_race(attempts, HEAD_START_S)
+    if stream is None:
+        # A place that answered says more than one that did not.
+        raise min(filter(None, errors), key=lambda error: isinstance(error, Unreachable))
+    return stream
+
+
 class Dial:
-    """One attempt to open a stream."""
+    """One attempt to open a stream, at one IP address."""
 
     def __init__(self, services: Services, address: Address, peer: bytes, protocol: str) -> None:
         self._services = services
@@ -45,9 +71,9 @@ class Dial:
         self._connection: Connection | None = None
         self._outcome: asyncio.Future[Stream | DialError] = asyncio.Future()
 
-    async def run(self) -> Stream:
+    async def run(self, place: Address) -> Stream:
         try:
-            outcome = await self._attempt()
+            outcome = await self._attempt(place)
             if isinstance(outcome, DialError):
                 raise outcome
         except BaseException:
@@ -56,22 +82,22 @@ class Dial:
             raise
         return outcome
 
-    async def _attempt(self) -> Stream | DialError:
+    async def _attempt(self, place: Address) -> Stream | DialError:
         address = self._address
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 await asyncio.get_running_loop().create_connection(
                     lambda: self._services.new_connection(self, initiator=True),
-                    address.host,
-                    address.port,
-                    family=address.family,
+                    place.host,
+                    place.port,
+                    family=place.family,
                 )
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 return await self._outcome
         except TimeoutError:
             return Unreachable(f"{address} did not answer in time")
         except OSError as error:
-            # Name look-ups have negative numbers; asyncio's text for the others omits the cause.
+            # asyncio's own text omits the cause.
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             return Unreachable(f"cannot reach {address}: {reason}")
 
@@ -114,13 +140,10 @@ class Dial:
     def lost(self, connection: Connection) -> None:
         self._services.connections.discard(connection)
         hung_up = not (connection.failure or self._services.closed)
-        if hung_up and connection.peer and not connection.sole_channel:
-            self._settle(
-                NotAllowed(
-                    f"{self._address} hung up on seeing this key. Either the key is not in its "
-                    "committee, or it has too many connections there already."
-                )
-            )
+        if overload := connection.overload:
+            self._settle(Overloaded(f"{self._address} turned us away: {overload.reason}."))
+        elif hung_up and connection.peer and not connection.sole_channel:
+            self._settle(NotAllowed(f"{self._address} hung up on seeing this key."))
         else:
             reason = connection.failure or "the connection was closed"
             self._settle(Unreachable(f"cannot reach {self._address}: {reason}"))

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from types import MappingProxyType
 
 from pbftnet.keys import Key
 from pbftnet.p2p.addresses import parse_address
-from pbftnet.p2p.dialer import Dial
+from pbftnet.p2p.dialer import dial
 from pbftnet.p2p.identity import Identity
-from pbftnet.p2p.listener import MAX_HANDSHAKES, Listener
+from pbftnet.p2p.listener import Listener
 from pbftnet.p2p.services import Handlers, Services
+from pbftnet.p2p.sockets import Acceptor, bind
 from pbftnet.p2p.stream import Stream
 
 
@@ -21,6 +23,7 @@ class Host:
     """`allow` gets each inbound peer's public key; a key that it refuses is sent nothing more.
 
     `handlers` maps protocol names to functions that are given each inbound stream.
+    `reserved` picks the keys that still get in once all others are turned away for want of room.
     """
 
     def __init__(
@@ -28,34 +31,27 @@ class Host:
         key: Key,
         *,
         allow: Callable[[bytes], bool] = nobody,
+        reserved: Callable[[bytes], bool] = nobody,
         handlers: Handlers = MappingProxyType({}),
     ) -> None:
-
         self._services = Services(Identity(key))
-        self._listener = Listener(self._services, allow, handlers)
-        self._servers: list[asyncio.Server] = []
+        self._listener = Listener(self._services, allow, reserved, handlers)
+        self._acceptors: list[Acceptor] = []
         self.counters = self._services.counters
         """accepted, refused, malformed, handshake_timeouts, evicted, overloaded and dropped."""
 
     async def listen(self, multiaddr: str) -> str:
         """Returns the address with the port that was bound. Raises OSError if it is in use."""
-        address = parse_address(multiaddr)
-        server = await asyncio.get_running_loop().create_server(
-            lambda: self._services.new_connection(self._listener, initiator=False),
-            address.host,
-            address.port,
-            family=address.family,
-            reuse_address=True,
-            backlog=MAX_HANDSHAKES,
-        )
-        self._servers.append(server)
-        bound = str(address._replace(port=server.sockets[0].getsockname()[1]))
-        self._services.addresses.append(bound)
-        return bound
+        address, services = parse_address(multiaddr), self._services
+        new_connection = partial(services.new_connection, self._listener, initiator=False)
+        for server in await bind(address):
+            self._acceptors.append(Acceptor(server, new_connection, self._listener.make_room))
+            services.addresses.append(str(self._acceptors[-1].address))
+        return str(address._replace(port=self._acceptors[-1].address.port))
 
     async def dial(self, multiaddr: str, public_key: bytes, protocol: str) -> Stream:
-        """Open a stream on a connection of its own. Raises a DialError, within 15 s."""
-        return await Dial(self._services, parse_address(multiaddr), public_key, protocol).run()
+        """Open a stream on a connection of its own. Raises a DialError, within 20 s."""
+        return await dial(self._services, parse_address(multiaddr), public_key, protocol)
 
     def disconnect_disallowed(self) -> None:
         """Ask `allow` again about every inbound connection, and close those that it refuses."""
@@ -64,8 +60,8 @@ class Host:
     async def close(self) -> None:
         """Stop listening and close every connection, giving what was sent a second to leave."""
         self._services.closed = True
-        for server in self._servers:
-            server.close()
+        while self._acceptors:
+            await self._acceptors.pop().close()
         connections = list(self._services.connections)
         for connection in connections:
             connection.close()

@@ -6,7 +6,7 @@ lazy from importlib.metadata import version
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from google.protobuf.message import DecodeError
-from multiaddr import Multiaddr
+lazy from multiaddr import Multiaddr
 
 from pbftnet.errors import ProtocolError
 from pbftnet.keys import Key, verify

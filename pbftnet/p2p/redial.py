@@ -1,16 +1,19 @@
 """Keeping a stream open to each of some members."""
 
 import asyncio
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from pbftnet.errors import PbftnetError
-from pbftnet.p2p import Host, NotAllowed, Stream
+from pbftnet.p2p import Host, NotAllowed, Overloaded, Stream
 from pbftnet.protocol.wire.committee import Member
 
 _FIRST_PAUSE_S = 0.02
 _SETTLED_AFTER_S = 1.0
+_OVERLOADED_PAUSE_S = (5.0, 15.0)
+"""Each try costs a full node a handshake, and thousands may be trying."""
 
 
 class Links:
@@ -71,6 +74,8 @@ class Links:
                     stream.close()
                 if loop.time() - opened > _SETTLED_AFTER_S:
                     pause = _FIRST_PAUSE_S
+            if isinstance(self.errors.get(member.id), Overloaded):
+                await asyncio.sleep(random.uniform(*_OVERLOADED_PAUSE_S))
             hurry = self._hurry[member.id]
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):

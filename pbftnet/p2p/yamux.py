@@ -33,6 +33,7 @@ class Carrier(Protocol):
     def write_control(self, frame: bytes) -> None: ...
     def channel_opened(self, channel: Channel) -> None: ...
     def channel_removed(self, channel: Channel) -> None: ...
+    def peer_goes_away(self, code: int) -> None: ...
 
 
 def _ignore(*_: object) -> None:
@@ -77,7 +78,9 @@ class Session:
                     raise ProtocolError("a yamux frame has an unknown version or type")
                 if kind >= PING:
                     # After a go-away the channels finish as usual, and the peer hangs up.
-                    if kind == PING and flags & SYN:
+                    if kind == GO_AWAY:
+                        self.carrier.peer_goes_away(length)
+                    elif flags & SYN:
                         self._count_request()
                         self.signal(PING, ACK, 0, length)
                     continue

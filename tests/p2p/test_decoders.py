@@ -127,6 +127,9 @@ class RecordingCarrier:
     def channel_removed(self, channel):
         pass
 
+    def peer_goes_away(self, code):
+        pass
+
 
 async def outcome_of(pieces):
     carrier = RecordingCarrier()

@@ -2,13 +2,17 @@ import asyncio
 import socket
 import subprocess
 import sys
+from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
 from pbftnet import Key
-from pbftnet.p2p import Host, NotAllowed, Unreachable, Unsupported, WrongPeer
+from pbftnet.p2p import Host, NotAllowed, Overloaded, Unreachable, Unsupported, WrongPeer
 from pbftnet.p2p import connection as connection_module
+from pbftnet.p2p import dialer as dialer_module
 from pbftnet.p2p import listener as listener_module
+from pbftnet.p2p.addresses import Address, parse_address
 from tests.p2p.peers import PROTOCOL, Inbox, echo, hosts, on_both_loops, until
 
 
@@ -120,21 +124,57 @@ async def test_two_hundred_clients_dial_at_once():
         assert pair.server.counters == {"accepted": 200}
 
 
-async def test_connections_per_key_are_bounded(monkeypatch):
-    monkeypatch.setattr(listener_module, "MAX_CONNECTIONS_PER_KEY", 2)
+@on_both_loops
+async def test_a_key_with_too_many_connections_is_told_so():
     async with hosts(echo) as pair:
-        first, _ = await pair.dial(), await pair.dial()
-        with pytest.raises(NotAllowed):
-            await pair.dial()
-        assert pair.server.counters["overloaded"] == 1
-        first.close()
-        for _ in range(1000):
-            try:
-                await assert_echoes(await pair.dial())
-                return
-            except NotAllowed:
+        with patch.object(listener_module, "MAX_CONNECTIONS_PER_KEY", 2):
+            first, _ = await pair.dial(), await pair.dial()
+            with pytest.raises(Overloaded, match="one key has too many connections"):
+                await pair.dial()
+            assert pair.server.counters == {"accepted": 2, "overloaded": 1}
+            first.close()
+            for _ in range(1000):
+                with suppress(Overloaded):
+                    return await assert_echoes(await pair.dial())
                 await asyncio.sleep(0.01)
         pytest.fail("the closed connection's place never came free")
+
+
+@pytest.mark.parametrize("first", ["silent", "absent"])
+async def test_a_dial_gets_past_a_name_s_first_address(first, monkeypatch):
+    monkeypatch.setattr(dialer_module, "HANDSHAKE_TIMEOUT_S", 1000)
+    monkeypatch.setattr(connection_module, "HANDSHAKE_TIMEOUT_S", 1000)
+    async with hosts(echo) as pair:
+        with socket.socket() as other:
+            other.bind(("127.0.0.1", 0))
+            if first == "silent":
+                other.listen()
+
+            async def resolve(_):
+                return [Address.of_ip(*other.getsockname()), parse_address(pair.address)]
+
+            monkeypatch.setattr(Address, "resolve", resolve)
+            key = pair.server_key.public_key
+            await assert_echoes(await pair.client.dial("/dns/a/tcp/1", key, PROTOCOL))
+
+
+async def test_a_name_is_listened_on_wherever_it_is_this_host_s_own(monkeypatch):
+    resolve = Address.resolve
+
+    async def with_another_host(address):
+        foreign = [Address.of_ip("192.0.2.1", 0)] if address.port == 0 else []
+        return foreign + await resolve(address)
+
+    monkeypatch.setattr(Address, "resolve", with_another_host)
+    async with hosts(echo, "/dns/localhost/tcp/0") as pair:
+        await assert_echoes(await pair.dial())
+
+
+@pytest.mark.parametrize(
+    "name", ["app_node_1", "node-0.pbft.default.svc.cluster.local.", "3f4a9c", "my--pod"]
+)
+def test_containers_names_are_addresses(name):
+    assert parse_address(f"/dns/{name.upper()}/tcp/7400") == ("dns", name, 7400)
 
 
 async def test_stalled_handshakes_make_way_for_a_member(monkeypatch):
