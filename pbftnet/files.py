@@ -10,7 +10,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from pbftnet.errors import PbftnetError
+
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOLCK, errno.EAGAIN)
+
+
+def shortage(error: OSError) -> PbftnetError | None:
+    """The error to raise if the host ran short, for which no file or setting is to blame."""
+    if error.errno not in _SHORTAGES:
+        return None
+    cure = "Raise `ulimit -n`" if error.errno == errno.EMFILE else "Free some on this host"
+    return PbftnetError(
+        f"this process ran short of resources: {os.strerror(error.errno)}. Nothing is damaged. "
+        f"{cure}, and start it again."
+    )
 
 
 def sync_file(descriptor: int) -> None:

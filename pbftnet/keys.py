@@ -16,7 +16,7 @@ from nacl.bindings import (
 from nacl.exceptions import BadSignatureError
 
 from pbftnet.errors import ConfigError
-from pbftnet.files import write_atomically
+from pbftnet.files import shortage, write_atomically
 from pbftnet.protocol.wire.certificates import Signer
 
 KEY_BYTES = 32
@@ -42,7 +42,7 @@ class Key:
             with Path(path).open("rb") as file:
                 pem = file.read(MAX_KEY_FILE_BYTES)
         except OSError as error:
-            raise ConfigError(
+            raise shortage(error) or ConfigError(
                 f"cannot read the key {path}: {error.strerror}. "
                 "Check the path, or make a key with `pbftnet keygen`."
             ) from error
@@ -87,6 +87,7 @@ class Key:
 
 
 def verify(public_key: bytes, data: bytes, signature: bytes) -> bool:
+    """Whether the Ed25519 key signed exactly this data."""
     # The binding checks neither length, and would read past the end of a short key.
     if len(public_key) != KEY_BYTES or len(signature) != SIGNATURE_BYTES:
         return False

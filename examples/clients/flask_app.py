@@ -1,8 +1,8 @@
 """Short links on a key-value committee, from Flask. Django and other blocking code are the same.
 
-    pbftnet init && pbftnet up
-    flask --app flask_app run                      (in another terminal)
-    curl -X PUT -d url=https://example.org localhost:5000/links/home
+pbftnet init && pbftnet up
+flask --app flask_app run                      (in another terminal)
+curl -X PUT -d url=https://example.org localhost:5000/links/home
 """
 
 from flask import Flask, abort, redirect, request

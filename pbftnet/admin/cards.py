@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from msgspec import Meta
 
 from pbftnet.admin.bootstrap import refuse_to_overwrite
 from pbftnet.config.file import CONFIG_NAME, Config, member_table, write_config
-from pbftnet.config.schema import ClientName, Hex32, MemberTable
+from pbftnet.config.schema import MemberTable, Table, check_client_name, check_hex
 from pbftnet.config.toml_files import read_toml, validate_table
 from pbftnet.errors import ConfigError
 from pbftnet.files import write_atomically
@@ -23,6 +23,8 @@ FORMAT = 1
 
 
 class ClientCard(NamedTuple):
+    """The name and public key under which a client asks to be admitted."""
+
     name: str
     public_key: bytes
 
@@ -30,30 +32,28 @@ class ClientCard(NamedTuple):
 Card = Member | ClientCard
 
 
-class _ClientTable(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class _ClientTable(Table):
+    name: str
+    public_key: str
 
-    name: ClientName
-    public_key: Hex32
+    def __post_init__(self) -> None:
+        self.check(name=check_client_name, public_key=check_hex)
 
 
-class _CardFile(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    format: Annotated[int, Field(ge=1, le=FORMAT)]
+class _CardFile(Table):
+    format: Annotated[int, Meta(ge=1, le=FORMAT)]
     member: MemberTable | None = None
     client: _ClientTable | None = None
 
-    @model_validator(mode="after")
-    def _hold_one(self) -> Self:
+    def __post_init__(self) -> None:
         if (self.member is None) == (self.client is None):
             raise ValueError("a card has one [member] or one [client]. See `pbftnet keygen`")
         if self.member is not None and self.member.listen is not None:
             raise ValueError("`listen` is its operator's own affair. Use `pbftnet node --listen`")
-        return self
 
 
 def read_card(path: str | os.PathLike[str]) -> Card:
+    """The member or client in a card that `pbftnet keygen` wrote."""
     file = read_toml(path, _CardFile)
     if file.client is not None:
         return ClientCard(file.client.name, bytes.fromhex(file.client.public_key))

@@ -9,7 +9,7 @@ from typing import Any
 lazy import tomlkit
 
 from pbftnet.config.schema import DEFAULT_TIMEOUT_S, FORMAT, CommitteeFile
-from pbftnet.config.toml_files import read_text, read_toml, validate_table
+from pbftnet.config.toml_files import parse_toml, read_text, validate_table
 from pbftnet.errors import ConfigError
 from pbftnet.files import write_atomically
 from pbftnet.protocol.wire.committee import Committee, Member
@@ -19,6 +19,8 @@ CONFIG_NAME = "pbftnet.toml"
 
 @dataclass(frozen=True)
 class Config:
+    """A committee file's settings, and where the keys and data beside it are. See `load_config`."""
+
     path: Path
     committee: Committee
     clients: dict[str, bytes] = field(default_factory=dict)
@@ -56,8 +58,14 @@ def as_config(config: ConfigSource) -> Config:
 def load_config(path: str | os.PathLike[str] = CONFIG_NAME) -> Config:
     """`path` is a committee file, or the folder that holds pbftnet.toml."""
     path = _locate(path)
-    file = read_toml(path, CommitteeFile)
-    members = tuple(table.to_member() for table in sorted(file.members, key=lambda t: t.id))
+    table = parse_toml(path)
+    # First, since a newer file's new settings would otherwise read as misspellings.
+    if isinstance(found := table.get("format"), int) and found > FORMAT:
+        raise ConfigError(
+            f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade pbftnet."
+        )
+    file = validate_table(table, CommitteeFile, source=str(path))
+    members = tuple(each.to_member() for each in sorted(file.members, key=lambda t: t.id))
     return Config(
         path=path.absolute(),
         committee=Committee(

@@ -16,7 +16,7 @@ def chosen_key(config: Config, key: str | os.PathLike[str] | None) -> Path:
     return _default_client_key(config)
 
 
-def observer_key(config: Config) -> Path:
+def status_key(config: Config) -> Path:
     """A key to ask for reports with: a present member's if one is here, or else a client's."""
     # A member's comes first, since the file may still list a client that has been removed.
     for id in reversed(config.committee.by_id):

@@ -1,10 +1,10 @@
 """What a committee file may hold."""
 
 import re
-from collections.abc import Hashable, Iterable
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Hashable, Iterable
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from msgspec import Meta, Struct
 
 from pbftnet.errors import ConfigError
 from pbftnet.p2p.addresses import parse_address
@@ -33,27 +33,15 @@ def check_member_address(text: str) -> str:
     return str(address)
 
 
-def _checked_by(check: Any) -> AfterValidator:
-    """Pydantic adds the setting's place to a ValueError only."""
-
-    def validate(text: str) -> str:
-        try:
-            return str(check(text))
-        except ConfigError as error:
-            raise ValueError(str(error)) from None
-
-    return AfterValidator(validate)
-
-
-def _check_hex(text: str) -> str:
+def check_hex(text: str) -> str:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
-        raise ValueError("this should be 64 hexadecimal digits")
+        raise ConfigError("this should be 64 hexadecimal digits")
     return text.lower()
 
 
 def _check_account(text: str) -> str:
     if not re.fullmatch(r"(0x[0-9a-fA-F]{40})?", text):
-        raise ValueError("an account is 0x and 40 hexadecimal digits")
+        raise ConfigError("an account is 0x and 40 hexadecimal digits")
     return text
 
 
@@ -65,52 +53,53 @@ def _refuse_repeats(what: str, values: Iterable[Hashable]) -> None:
         seen.add(value)
 
 
-Hex32 = Annotated[str, AfterValidator(_check_hex)]
-ClientName = Annotated[str, _checked_by(check_client_name)]
-Count = Annotated[int, Field(ge=0, le=2**60)]
+Count = Annotated[int, Meta(ge=0, le=2**60)]
 
 
-class MemberTable(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Table(Struct, forbid_unknown_fields=True):
+    def check(self, **checks: Callable[[Any], object]) -> None:
+        """Replace each named setting that is present with what its check returns."""
+        for name, check in checks.items():
+            try:
+                if (value := getattr(self, name)) is not None:
+                    setattr(self, name, check(value))
+            except ConfigError as error:
+                # msgspec adds the table's place to a ValueError only.
+                raise ValueError(f"{name}: {error}") from None
 
+
+class MemberTable(Table):
     id: Count
-    public_key: Hex32
-    address: Annotated[str, _checked_by(check_member_address)]
-    listen: Annotated[str, _checked_by(parse_address)] | None = None
-    account: Annotated[str, AfterValidator(_check_account)] = ""
+    public_key: str
+    address: str
+    listen: str | None = None
+    account: str = ""
+
+    def __post_init__(self) -> None:
+        self.check(public_key=check_hex, address=check_member_address, account=_check_account)
+        self.check(listen=lambda text: str(parse_address(text)))
 
     def to_member(self) -> Member:
         return Member(self.id, bytes.fromhex(self.public_key), self.address, self.account)
 
 
-class CommitteeFile(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    format: Annotated[int, Field(ge=1)]
-    committee: Hex32
+class CommitteeFile(Table):
+    format: Annotated[int, Meta(ge=1)]
+    committee: str
+    members: list[MemberTable]
     app: str | None = None
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = DEFAULT_TIMEOUT_S
+    timeout: Annotated[float, Meta(gt=0, le=1e9)] = DEFAULT_TIMEOUT_S
     epoch: Count = 0
     start: Count = 0
-    anchor: Hex32 | None = None
-    members: Annotated[list[MemberTable], Field(min_length=1, max_length=MAX_MEMBERS)]
-    clients: dict[ClientName, Hex32] = {}
+    anchor: str | None = None
+    clients: dict[str, str] = {}
     chain: dict[str, Any] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_newer_format(cls, table: Any) -> Any:
-        # First, since a newer file's new settings would otherwise read as misspellings.
-        if isinstance(found := table.get("format"), int) and found > FORMAT:
-            raise ValueError(
-                f"this file has format {found}, and this release reads up to {FORMAT}. "
-                "Upgrade pbftnet"
-            )
-        return table
-
-    @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def __post_init__(self) -> None:
+        self.check(committee=check_hex, anchor=check_hex, clients=_check_clients)
         members = self.members
+        if not 1 <= len(members) <= MAX_MEMBERS:
+            raise ValueError(f"members: a committee has at least 1 and at most {MAX_MEMBERS}")
         _refuse_repeats("member id", (member.id for member in members))
         _refuse_repeats("key", [*(m.public_key for m in members), *self.clients.values()])
         _refuse_repeats("address", (member.address for member in members))
@@ -119,4 +108,14 @@ class CommitteeFile(BaseModel):
         _refuse_repeats("client name", (name.casefold() for name in self.clients))
         if self.epoch == 0 and (self.start or self.anchor):
             raise ValueError("start and anchor need an epoch above 0. Export the file again")
-        return self
+
+
+def _check_clients(clients: dict[str, str]) -> dict[str, str]:
+    checked = {}
+    for name, key in clients.items():
+        check_client_name(name)
+        try:
+            checked[name] = check_hex(key)
+        except ConfigError as error:
+            raise ConfigError(f"the key of {name}: {error}") from None
+    return checked

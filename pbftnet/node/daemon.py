@@ -1,12 +1,13 @@
-"""A node as a process of its own: signals, metrics, and waiting out a full disk."""
+"""A node as a process of its own: signals, metrics, and waiting out what its host lacks."""
 
 import asyncio
 import gc
 import inspect
 import logging
+import resource
 import shutil
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,12 @@ from pbftnet.config.file import Config
 from pbftnet.errors import ConfigError, DiskFull
 from pbftnet.key_value import KeyValue
 from pbftnet.loading import load_object
-from pbftnet.node.metrics import DEFAULT_METRICS, MetricsServer
+from pbftnet.node.metrics import DEFAULT_METRICS, STARTING, MetricsServer
 from pbftnet.node.node import Node, serve
+from pbftnet.node.preflight import NameNotReady, leads_elsewhere
 from pbftnet.node.validation import VetApproval
+from pbftnet.p2p.addresses import parse_address
+from pbftnet.p2p.sockets import bind
 from pbftnet.protocol.execution.application import Application
 from pbftnet.protocol.limits import MIB
 from pbftnet.signals import until_signalled
@@ -64,45 +68,74 @@ class Daemon:
         # A busy node makes millions of short-lived objects, and hardly any cycles.
         gc.freeze()
         gc.set_threshold(100_000, 50, 100)
+        _allow_most_open_files()
         uvloop.run(until_signalled(self._serve()))
         log.info("node %d has stopped", self.id)
 
     async def _serve(self) -> None:
         async with AsyncExitStack() as stack:
-            monitor = MetricsServer(self.id)
+            metrics = MetricsServer(self.config, self.id)
             if self.metrics is not None:
-                stack.enter_context(monitor.listen(self.metrics))
+                stack.enter_context(metrics.listen(self.metrics))
             clock, pause = asyncio.get_running_loop().time, _FIRST_PAUSE_S
             while True:
                 started = clock()
                 try:
-                    await self._serve_once(monitor)
+                    await self._serve_once(metrics)
+                except NameNotReady as error:
+                    log.warning("%s It waits for that name meanwhile.", error)
+                    metrics.absence = f"it waits for {error.address} to lead to this host"
+                    mended = _name_leads_here(error.address)
                 except DiskFull:
-                    monitor.absence = "its disk is full"
-                log.error(
-                    "the disk of %s is full, so node %d has stopped. Nothing is lost: it resumes "
-                    "when there is room.",
-                    *(self.config.data_path(self.id), self.id),
-                )
-                # Free space proves nothing under a quota, or where a large write is due.
-                pause = pause if clock() - started < _LONGEST_PAUSE_S else _FIRST_PAUSE_S
-                await self._wait_for_room(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_S)
+                    log.error(
+                        "the disk of %s is full, so node %d has stopped. Nothing is lost: it "
+                        "resumes when there is room.",
+                        *(self.config.data_path(self.id), self.id),
+                    )
+                    metrics.absence = "its disk is full"
+                    # Free space proves nothing under a quota, or where a large write is due.
+                    pause = pause if clock() - started < _LONGEST_PAUSE_S else _FIRST_PAUSE_S
+                    mended = self._wait_for_room(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE_S)
+                gc.collect()  # The old state must go before a new one is built.
+                await mended
+                metrics.absence = STARTING
 
-    async def _serve_once(self, monitor: MetricsServer) -> None:
+    async def _serve_once(self, metrics: MetricsServer) -> None:
         app = self.new_app()
         companions = [*self.beside, *([app.run] if hasattr(app, "run") else [])]
         async with serve(self.config, id=self.id, app=app, vet_approval=self.vet_approval) as node:
-            with monitor.watch(node):
+            with metrics.watch(node):
                 async with asyncio.TaskGroup() as tasks:
                     for companion in companions:
                         tasks.create_task(companion(node))
                     await asyncio.Event().wait()
 
     async def _wait_for_room(self, pause: float) -> None:
-        gc.collect()  # The old state must go before a new one is built.
         await asyncio.sleep(pause)
         folder = self.config.data_path(self.id)
         existing = next(each for each in (folder, *folder.parents) if each.exists())
         while shutil.disk_usage(existing).free < _ROOM_BYTES:
             await asyncio.sleep(_FIRST_PAUSE_S)
+
+
+async def _name_leads_here(address: str) -> None:
+    while True:
+        await asyncio.sleep(_FIRST_PAUSE_S)
+        try:
+            for server in await bind(parse_address(address)._replace(port=0)):
+                server.close()
+        except OSError as error:
+            if leads_elsewhere(error):
+                continue
+        return
+
+
+def _allow_most_open_files() -> None:
+    """Each client takes one, and the usual soft limit is 1,024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # macOS has no hard limit, but refuses a soft one above 10,240.
+    with suppress(ValueError, OSError):
+        most = 10_240 if hard == resource.RLIM_INFINITY else hard
+        if most > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

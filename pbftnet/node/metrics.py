@@ -9,31 +9,36 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from pathlib import Path
 from socketserver import ThreadingTCPServer
+from threading import BoundedSemaphore
+from typing import Any, override
 from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from pbftnet.config.file import Config
 from pbftnet.errors import ConfigError
-from pbftnet.files import write_atomically
+from pbftnet.files import shortage, write_atomically
+from pbftnet.forks import keep_from_forks
 from pbftnet.node.node import Node
 
 log = logging.getLogger("pbftnet.daemon")
 
 DEFAULT_METRICS = "127.0.0.1:0"
-TARGET_FILE = "metrics.json"
-"""In the data folder, in the form of Prometheus's file-based discovery."""
+STARTING = "it is starting"
 
 ROLES = ("primary", "backup", "changing view", "follower", "retired")
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MOST_REQUESTS = 32
+"""At a time, since each takes a thread and one of the descriptors that are kept for the log."""
 
 
 class MetricsServer:
-    def __init__(self, id: int) -> None:
-        self.absence = "it is starting"
+    def __init__(self, config: Config, id: int) -> None:
+        self.absence = STARTING
         """Why no node is running, while none is."""
+        self._config = config
         self._id = id
         self._node: Node | None = None
         self._target: str | None = None
@@ -47,12 +52,13 @@ class MetricsServer:
         try:
             server = _Server(host, port, self)
         except OSError as error:
-            raise ConfigError(
+            raise shortage(error) or ConfigError(
                 f"cannot serve metrics on {address}: {error.strerror}. "
                 "Choose another address with --metrics."
             ) from None
         self._target = f"{address.rpartition(':')[0]}:{server.server_address[1]}"
         with server:
+            keep_from_forks(server.fileno())
             loop.add_reader(server.fileno(), server.handle_request)
             try:
                 yield
@@ -61,23 +67,29 @@ class MetricsServer:
 
     @contextmanager
     def watch(self, node: Node) -> Iterator[None]:
-        path = node.config.data_path(node.id) / TARGET_FILE
         if self._target is not None:
             log.info("node %d serves /metrics and /health on http://%s", node.id, self._target)
-            self._publish(path, node)
+            self._publish()
         self._node = node
         try:
             yield
         finally:
             self._node, self.absence = None, "it is stopping"
 
-    def _publish(self, path: Path, node: Node) -> None:
-        labels = {"committee": node.committee.id.hex()[:8], "node": str(node.id)}
+    def _publish(self) -> None:
+        """Say where this is, in the form of Prometheus's file-based discovery.
+
+        Other users cannot enter the data folder, and in a container nothing else can be written.
+        """
+        config, id = self._config, self._id
+        labels = {"committee": config.committee.id.hex()[:8], "node": str(id)}
         content = json.dumps([{"targets": [self._target], "labels": labels}]).encode()
-        try:
-            write_atomically(path, content, mode=0o644, replace=True)
-        except OSError as error:
-            log.warning("cannot write %s: %s", path, error.strerror)
+        for path in (config.folder / f"metrics/{id}.json", config.data_path(id) / "metrics.json"):
+            try:
+                path.parent.mkdir(exist_ok=True)
+                write_atomically(path, content, mode=0o644, replace=True, durable=False)
+            except OSError as error:
+                log.warning("cannot write %s: %s", path, error.strerror)
 
     def unhealthy_reason(self) -> str | None:
         """What keeps this node from playing its part, if anything."""
@@ -129,11 +141,23 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     timeout = 0
 
-    def __init__(self, host: str, port: int, monitor: MetricsServer) -> None:
+    def __init__(self, host: str, port: int, metrics: MetricsServer) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.monitor = monitor
+        self.metrics = metrics
+        self._places = BoundedSemaphore(_MOST_REQUESTS)
         self.loop = asyncio.get_running_loop()
         super().__init__((host, port), _Handler)
+
+    @override
+    def verify_request(self, *_: Any) -> bool:
+        return self._places.acquire(blocking=False)
+
+    @override
+    def finish_request(self, *request: Any) -> None:
+        try:
+            super().finish_request(*request)
+        finally:
+            self._places.release()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -147,7 +171,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         # The node's state is read on its own loop only.
-        page = self.server.monitor.page(self.path.partition("?")[0])
+        page = self.server.metrics.page(self.path.partition("?")[0])
         status, body = asyncio.run_coroutine_threadsafe(page, self.server.loop).result()
         self.send_response(status)
         self.send_header("Content-Type", _CONTENT_TYPE)

@@ -1,14 +1,24 @@
 """What keeps a node from running, found early and put in its operator's words."""
 
 import errno
+import socket
 
 from pbftnet.config.file import Config
-from pbftnet.errors import ConfigError, DiskFull, StorageError
+from pbftnet.errors import ConfigError, DiskFull, PbftnetError, StorageError
+from pbftnet.files import shortage
 from pbftnet.keys import Key
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.protocol.driver import Driver
 from pbftnet.protocol.execution.application import Application
 from pbftnet.protocol.execution.snapshots import application_pieces
+
+
+class NameNotReady(PbftnetError):
+    """The name to listen on does not lead to this host, as is usual for a while after a boot."""
+
+    def __init__(self, text: str, address: str) -> None:
+        super().__init__(text)
+        self.address = address
 
 
 def load_node_key(config: Config, id: int) -> Key:
@@ -46,23 +56,32 @@ def check_origin(config: Config, driver: Driver) -> None:
         )
 
 
-def cannot_listen(id: int, address: str, error: OSError) -> ConfigError:
+def cannot_listen(id: int, address: str, error: OSError) -> PbftnetError:
     if error.errno == errno.EADDRINUSE:
         return ConfigError(
             f"port {parse_address(address).port} is in use, so node {id} cannot listen. "
             "Is it running already? See `pbftnet status`."
         )
-    return ConfigError(
+    text = (
         f"node {id} cannot listen on {address}: {error.strerror or error}. If that address is not "
-        "this host's own, give the member a `listen` address in the committee file."
+        "this host's own, give `--listen /ip4/0.0.0.0/tcp/PORT`, or `listen` in the committee file."
     )
+    if parse_address(address).is_name and leads_elsewhere(error):
+        return NameNotReady(text, address)
+    return shortage(error) or ConfigError(text)
 
 
-def cannot_store(error: OSError, config: Config, id: int) -> StorageError:
+def leads_elsewhere(error: OSError) -> bool:
+    return isinstance(error, socket.gaierror) or error.errno == errno.EADDRNOTAVAIL
+
+
+def cannot_store(error: OSError, config: Config, id: int) -> PbftnetError:
     folder = config.data_path(id)
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull(
             f"the disk of {folder} is full, so node {id} has stopped. Nothing is lost: make room "
             "and start it again."
         )
-    return StorageError(f"node {id} cannot use {folder}: {error.strerror or error}")
+    return shortage(error) or StorageError(
+        f"node {id} cannot use {folder}: {error.strerror or error}"
+    )

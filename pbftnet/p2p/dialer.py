@@ -54,10 +54,10 @@ async def dial(services: Services, address: Address, peer: bytes, protocol: str)
     if len(attempts) == 1:
         return await attempts[0]()
     stream, _, errors = await staggered_race(attempts, HEAD_START_S)
-    if stream is None:
-        # A place that answered says more than one that did not.
-        raise min(filter(None, errors), key=lambda error: isinstance(error, Unreachable))
-    return stream
+    if isinstance(stream, Stream):
+        return stream
+    # A place that answered says more than one that did not.
+    raise min(filter(None, errors), key=lambda error: isinstance(error, Unreachable))
 
 
 class Dial:

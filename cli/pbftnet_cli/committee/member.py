@@ -14,7 +14,7 @@ import pbftnet
 from pbftnet import Change, Config, ConfigError, Member
 from pbftnet.client.client import DEFAULT_TIMEOUT_S
 from pbftnet.config.file import member_table
-from pbftnet.config.key_files import observer_key
+from pbftnet.config.key_files import status_key
 from pbftnet_cli.options import (
     DEFAULT_CONFIG,
     ClientKeyOption,
@@ -126,7 +126,7 @@ def _ask(path: Path, key: str | None) -> tuple[Config, pbftnet.CommitteeStatus]:
     config = pbftnet.load_config(path)
 
     async def ask() -> pbftnet.CommitteeStatus:
-        async with pbftnet.connect(config, key or observer_key(config)) as client:
+        async with pbftnet.connect(config, key or status_key(config)) as client:
             return await pbftnet.survey(client)
 
     found = asyncio.run(ask())

@@ -12,7 +12,7 @@ lazy from rich.live import Live
 
 import pbftnet
 from pbftnet import CommitteeStatus, Config, Member
-from pbftnet.config.key_files import observer_key
+from pbftnet.config.key_files import status_key
 from pbftnet.protocol.wire.messages import EquivocationProof
 from pbftnet_cli.options import (
     DEFAULT_CONFIG,
@@ -58,7 +58,7 @@ async def _show(
 ) -> Summary:
     console = Console(highlight=False)
     in_place = Live(console=console, auto_refresh=False, vertical_overflow="visible")
-    async with pbftnet.connect(config, key or observer_key(config)) as client:
+    async with pbftnet.connect(config, key or status_key(config)) as client:
         try:
             while True:
                 summary = _summarise(await pbftnet.survey(client, timeout))
