@@ -15,7 +15,7 @@ from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.messages import CertifiedSnapshot, Chunk, Decisions
 from pbftnet_bench.harness.cluster import Cluster
 from pbftnet_bench.harness.faulty_node import filtered_counter
-from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.results import Mark, Result
 from pbftnet_bench.harness.run import prepared
 from pbftnet_bench.harness.settings import DEFAULT_FOLDER, Settings
@@ -72,7 +72,7 @@ async def run_catch_up(
 ) -> tuple[dict[str, Any], Result]:
     figures: dict[str, Any] = {"caught_up_s": None}
 
-    async def script(recorder: Recorder) -> None:
+    async def scenario(recorder: Recorder) -> None:
         # The others are kept from it until it has turned to the faulty one.
         cluster.isolate(_LAGGARD, but=[_LIAR])
         await cluster.start(_LAGGARD)
@@ -101,7 +101,7 @@ async def run_catch_up(
         while len(sizes := _snapshots_mb(cluster, 0)) < 2 or max(sizes) < megabytes:
             await trial.fill()
         cluster.misbehave(_LIAR, "lie-in-catch-up", stalls=float(stalls))
-        return figures, await trial.measure(script)
+        return figures, await trial.measure(scenario)
 
 
 def _snapshots_mb(cluster: Cluster, id: int) -> list[float]:
@@ -145,7 +145,7 @@ async def run_soak(settings: Settings) -> tuple[list[tuple[float, float, float]]
     """Each sample is the time, and the most memory and disk that any node then used."""
     samples: list[tuple[float, float, float]] = []
 
-    async def script(recorder: Recorder) -> None:
+    async def scenario(recorder: Recorder) -> None:
         cluster = trial.cluster
         while recorder.elapsed_s < settings.duration:
             disk = max(sum(cluster.files_mb(id).values()) for id in cluster.nodes)
@@ -153,7 +153,7 @@ async def run_soak(settings: Settings) -> tuple[list[tuple[float, float, float]]
             await asyncio.sleep(_SAMPLE_S)
 
     async with prepared(settings) as trial:
-        return samples, await trial.measure(script)
+        return samples, await trial.measure(scenario)
 
 
 def peaks_by_quarter(values: Sequence[float]) -> list[float]:

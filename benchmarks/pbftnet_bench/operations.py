@@ -18,8 +18,8 @@ from pbftnet import Change, Member, PbftnetError
 from pbftnet.local.supervisor import COMMAND
 from pbftnet_bench.harness.audit import agree, compare
 from pbftnet_bench.harness.cluster import temporary_folder
-from pbftnet_bench.harness.load import Load
-from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.load.loops import Load
+from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.settings import DEFAULT_FOLDER
 from pbftnet_bench.harness.workloads import TALLY, by_tag, payload_pool
 lazy from pbftnet_chain import create_key, member_key_path, open_meta, sign_handover
@@ -113,7 +113,7 @@ class Drill:
     async def audit(self) -> int:
         """After the load: raises unless each call ran exactly once. Returns the load's calls."""
         await self.until(lambda found: agree(found.reports))
-        acknowledged = by_tag(self._pool, self._load.account().acknowledged)
+        acknowledged = by_tag(self._pool, self._load.write_counts().acknowledged)
         acknowledged[_PROBE] += self._probes
         ran = Counter[bytes](await self.client.query(None, _PATIENCE_S))
         lost, repeated = compare(ran, acknowledged, Counter())

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-import uvloop
 
 import pbftnet
 from pbftnet_bench.harness.faults import FAULTS, WAN_DELAY_S
 from pbftnet_bench.harness.raft_peer import run_pysyncobj
-from pbftnet_bench.harness.results import PEAK_P99_MS, Result, combine
+from pbftnet_bench.harness.results import PEAK_P99_MS, Result
 from pbftnet_bench.harness.run import run
 from pbftnet_bench.harness.settings import Settings
+from pbftnet_bench.harness.sweep import repeated
 from pbftnet_bench.reports.files import make_folder, write_report
 from pbftnet_bench.reports.tables import figure, markdown
 
@@ -194,7 +194,7 @@ def main(
         for name in names:
             runner, started = run_pysyncobj if name.startswith(_PEER) else run, time.monotonic()
             try:
-                results[name] = combine([uvloop.run(runner(RUNS[name])) for _ in range(repeat)])
+                results[name] = repeated(runner, RUNS[name], repeat)
                 if problems := results[name].problems:
                     failures[name] = "; ".join(problems)
             except* pbftnet.PbftnetError as errors:

@@ -6,12 +6,14 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
 import uvloop
 
 from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, KeySource, connect, load_client_key
+from pbftnet.client.coalescing import Coalescer
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.errors import PbftnetError
 from pbftnet.keys import Key
@@ -127,7 +129,9 @@ class _Connection:
         finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
 
         def start() -> None:
-            task = asyncio.Task(call(self.client), loop=self._loop, eager_start=True)
+            task = asyncio.Task(
+                self._coalescer.run(partial(call, self.client)), loop=self._loop, eager_start=True
+            )
             started.append(task)
             self._tasks.add(task)
             task.add_done_callback(finish)
@@ -166,6 +170,7 @@ class _Connection:
         started: concurrent.futures.Future[tuple[asyncio.AbstractEventLoop, Client]],
     ) -> None:
         async with connect(config, key) as client:
+            self._coalescer = Coalescer()
             started.set_result((asyncio.get_running_loop(), client))
             await self._stopping.wait()
         await asyncio.gather(*self._tasks, return_exceptions=True)

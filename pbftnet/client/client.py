@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from pbftnet.client.futures import Deadlines, NotAdmitted, StaleEndorsement, fail, settle
-from pbftnet.client.order import Line
+from pbftnet.client.order import SubmissionQueue
 from pbftnet.config.address_book import locate
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.config.key_files import chosen_key
@@ -54,7 +54,7 @@ class Client:
         self._links = Links(self._host, CLIENT_PROTOCOL, self._on_stream, longest_pause_s=0.5)
         self._streams: dict[int, Stream] = {}
         self._deadlines = Deadlines(self._loop, self._on_new_call)
-        self._line = Line()
+        self._order = SubmissionQueue()
         self._reports: list[dict[int, Report | None]] = []
         self._is_flush_due = self._has_cancelled = False
         self._ended_with: Callable[[], Exception] | None = None
@@ -90,8 +90,8 @@ class Client:
                 data, Mode.EXECUTE, timeout, idempotency_key, in_order
             )
         future = self._deadlines.new_future(timeout)
-        if self._line.waiting and in_order:
-            self._line.waiting.append(partial(self._submit_late, future, data, idempotency_key))
+        if self._order.waiting and in_order:
+            self._order.waiting.append(partial(self._submit_late, future, data, idempotency_key))
         else:
             self._core.submit(future, data, idempotency_key)
         try:
@@ -199,7 +199,7 @@ class Client:
             left = None if timeout is None else timeout - (self._loop.time() - started)
             return self._deadlines.new_future(left)
 
-        with self._line.place() if in_order else nullcontext() as place:
+        with self._order.reserve() if in_order else nullcontext() as place:
             while True:
                 future = new_future()
                 self._core.seek_endorsement(future, data, mode)
@@ -208,7 +208,7 @@ class Client:
                     raise NotEndorsed(
                         "too many members declined to endorse the request; see their logs"
                     )
-                if place is not None and self._line.waiting[0] is not place:
+                if place is not None and self._order.waiting[0] is not place:
                     place.turn = new_future()
                     await place.turn
                 future = new_future()

@@ -35,12 +35,12 @@ def to_json(value: Any) -> str:
     return text if text.isprintable() else _CONTROL.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
-def from_json(data: bytes) -> Any:
+def from_json(data: bytes | bytearray) -> Any:
     """Raises ValueError, with the cause, for anything but one value in UTF-8."""
     if len(data) > MAX_ITEMS and _STRING.sub(b"", data).count(b",") > MAX_ITEMS:
         raise ValueError(f"it holds more than {MAX_ITEMS:,} items; send bulk data as bytes")
     try:
-        return _decode(data.decode("utf-8-sig"))
+        return _decode(data.decode().removeprefix("\ufeff"))
     except RecursionError:
         raise ValueError("it is nested too deep") from None
     except UnicodeDecodeError:
@@ -49,6 +49,11 @@ def from_json(data: bytes) -> Any:
 
 def _tagged(value: Any) -> Any:
     match value:
+        case dict():
+            looks_tagged = len(value) == 1 and next(iter(value)) in _READERS
+            if looks_tagged or set(map(type, value)) - {str}:
+                return {"$map": list(map(_tagged, value.items()))}
+            return {key: _tagged(each) for key, each in value.items()}
         case str() | bool() | None:
             return value
         case int():
@@ -57,11 +62,6 @@ def _tagged(value: Any) -> Any:
             return value if math.isfinite(value) else {"$float": str(value)}
         case list() | tuple():
             return list(map(_tagged, value))
-        case dict():
-            looks_tagged = len(value) == 1 and next(iter(value)) in _READERS
-            if looks_tagged or not all(type(key) is str for key in value):
-                return {"$map": list(map(_tagged, value.items()))}
-            return {key: _tagged(each) for key, each in value.items()}
         case bytes():
             return {"$bytes": base64.b64encode(value).decode()}
         case Decimal():

@@ -9,15 +9,15 @@ from pbftnet.client.futures import Future
 
 
 @dataclass(slots=True)
-class Place:
-    """An endorsed call's place in the line."""
+class Reservation:
+    """An endorsed call's place in the queue."""
 
     turn: Future | None = None
     """Set by the call if it has to wait, and resolved once it is first."""
     is_left: bool = False
 
 
-class Line:
+class SubmissionQueue:
     """The calls that wait behind an endorsed one. Empty while there is none.
 
     An endorsed call keeps its place until it has its outcome, because a change of members sends it
@@ -25,12 +25,12 @@ class Line:
     """
 
     def __init__(self) -> None:
-        self.waiting: deque[Place | Callable[[], None]] = deque()
+        self.waiting: deque[Reservation | Callable[[], None]] = deque()
         """A plain call waits as the function that sends it."""
 
     @contextmanager
-    def place(self) -> Iterator[Place]:
-        self.waiting.append(place := Place())
+    def reserve(self) -> Iterator[Reservation]:
+        self.waiting.append(place := Reservation())
         try:
             yield place
         finally:
@@ -40,7 +40,7 @@ class Line:
     def _advance(self) -> None:
         while self.waiting:
             first = self.waiting[0]
-            if not isinstance(first, Place):
+            if not isinstance(first, Reservation):
                 first()
             elif not first.is_left:
                 if first.turn is not None and not first.turn.done():

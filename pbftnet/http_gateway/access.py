@@ -41,7 +41,7 @@ def load_token(path: Path) -> str:
     return match[1].decode()
 
 
-def check_site(request: web.Request) -> None:
+def check_site(request: web.BaseRequest) -> None:
     """A browser names the calling page in Origin, and a name that was rebound to us in Host."""
     host = request.headers.get(hdrs.HOST, "localhost")
     if not _LOOPBACK.fullmatch(host):
@@ -50,7 +50,7 @@ def check_site(request: web.Request) -> None:
         raise web.HTTPForbidden(text="web pages may not call the gateway; call it from a server")
 
 
-def check_token(request: web.Request, token: str) -> None:
+def check_token(request: web.BaseRequest, token: str) -> None:
     scheme, _, given = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
     if not (
         scheme.lower() == "bearer"

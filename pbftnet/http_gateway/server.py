@@ -1,17 +1,17 @@
 """The gateway's routes, and the status that each error gets."""
 
 import errno
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import hdrs, web
-from aiohttp.typedefs import Handler
 
 from pbftnet import errors
 from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, check_idempotency_key
+from pbftnet.client.coalescing import Coalescer
 from pbftnet.client.futures import NotAdmitted
 from pbftnet.client.json_values import MAX_JSON_BYTES, from_json, to_json
 from pbftnet.http_gateway.access import check_site, check_token
@@ -43,18 +43,14 @@ class _Submission(_Query):
 @asynccontextmanager
 async def serve_gateway(client: Client, token: str, port: int) -> AsyncIterator[int]:
     """Serve on loopback for the length of the block. Gives the port; 0 takes a free one."""
-    routes = _Routes(client, token)
-    app = web.Application(middlewares=[routes.guard], client_max_size=MAX_JSON_BYTES)
-    app.router.add_post("/submit", routes.submit)
-    app.router.add_post("/query", routes.query)
-    app.router.add_get(_DESCRIPTION_PATH, routes.describe)
-    runner = web.AppRunner(
-        app,
+    # The low-level server, since `web.Application` takes a fifth more CPU for each call.
+    server = web.Server(
+        _Routes(client, token).handle,
         access_log=None,
         auto_decompress=False,
         handler_cancellation=True,  # A call whose caller has gone is dropped, if still unsent.
-        shutdown_timeout=_STOP_GRACE_S,
     )
+    runner = web.ServerRunner(server, shutdown_timeout=_STOP_GRACE_S)
     await runner.setup()
     try:
         try:
@@ -73,13 +69,23 @@ class _Routes:
     def __init__(self, client: Client, token: str) -> None:
         self._client = client
         self._token = token
+        self._coalescer = Coalescer()
+        self._handlers = {
+            "/submit": (hdrs.METH_POST, self._submit),
+            "/query": (hdrs.METH_POST, self._query),
+            _DESCRIPTION_PATH: (hdrs.METH_GET, self._describe),
+        }
 
-    @web.middleware
-    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
             check_site(request)
-            if request.path != _DESCRIPTION_PATH:
+            if (path := request.path) != _DESCRIPTION_PATH:
                 check_token(request, self._token)
+            if path not in self._handlers:
+                raise web.HTTPNotFound(text=f"the routes are {', '.join(self._handlers)}")
+            method, handler = self._handlers[path]
+            if request.method != method:
+                raise web.HTTPMethodNotAllowed(request.method, [method], text=f"use {method}")
             return await handler(request)
         except web.HTTPError as error:
             problem = {"type": type(error).__name__.removeprefix("HTTP"), "message": error.text}
@@ -90,12 +96,12 @@ class _Routes:
         except errors.PbftnetError as error:
             return _json(*_explain(error))
 
-    async def submit(self, request: web.Request) -> web.Response:
+    async def _submit(self, request: web.BaseRequest) -> web.Response:
         key = _idempotency_key(request)
         call = await _read(request, _Submission)
         # Callers are independent, so one's endorsement need not hold up the others.
-        return await _reply(
-            self._client.submit(
+        return await self._reply(
+            lambda: self._client.submit(
                 call.request,
                 call.timeout,
                 idempotency_key=key,
@@ -104,28 +110,44 @@ class _Routes:
             )
         )
 
-    async def query(self, request: web.Request) -> web.Response:
+    async def _query(self, request: web.BaseRequest) -> web.Response:
         call = await _read(request, _Query)
-        return await _reply(self._client.query(call.request, call.timeout))
+        return await self._reply(lambda: self._client.query(call.request, call.timeout))
 
-    async def describe(self, request: web.Request) -> web.Response:
+    async def _describe(self, request: web.BaseRequest) -> web.Response:
         description = files(__package__).joinpath("openapi.json").read_bytes()
         return web.Response(body=description, content_type=_JSON)
 
+    async def _reply(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> web.Response:
+        try:
+            reply = await self._coalescer.run(call)
+        except errors.PbftnetError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise web.HTTPBadRequest(text=f"the request was not sent: {error}") from None
+        return _json({"reply": reply})
 
-async def _read[Call: _Query](request: web.Request, kind: type[Call]) -> Call:
+
+async def _read[Call: _Query](request: web.BaseRequest, kind: type[Call]) -> Call:
     if (size := request.content_length or 0) > MAX_JSON_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_JSON_BYTES, size)
     if request.headers.get(hdrs.CONTENT_ENCODING, "identity") != "identity":
         raise web.HTTPUnsupportedMediaType(text="send the body uncompressed")
+    if hdrs.EXPECT in request.headers and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    body = bytearray()
+    while not request.content.at_eof():
+        body += await request.content.readany()
+        if len(body) > MAX_JSON_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_JSON_BYTES, len(body))
     try:
-        return msgspec.convert(from_json(await request.read()), kind)
+        return msgspec.convert(from_json(body), kind)
     except ValueError as error:
         text = f'the body is not JSON of the form {{"request": …}}: {error}'
         raise web.HTTPBadRequest(text=text) from None
 
 
-def _idempotency_key(request: web.Request) -> str | None:
+def _idempotency_key(request: web.BaseRequest) -> str | None:
     keys = request.headers.getall("Idempotency-Key", ())
     if not keys:
         return None
@@ -138,16 +160,6 @@ def _idempotency_key(request: web.Request) -> str | None:
     except ValueError as error:
         raise web.HTTPBadRequest(text=f"Idempotency-Key: {error}") from None
     return key
-
-
-async def _reply(call: Awaitable[Any]) -> web.Response:
-    try:
-        reply = await call
-    except errors.PbftnetError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise web.HTTPBadRequest(text=f"the request was not sent: {error}") from None
-    return _json({"reply": reply})
 
 
 def _explain(error: errors.PbftnetError) -> tuple[dict[str, Any], int]:

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 import pbftnet
-from pbftnet_bench.harness.audit import Audit, Verdict
+from pbftnet_bench.harness.audit import Audit, AuditOutcome
 from pbftnet_bench.harness.cluster import Cluster
-from pbftnet_bench.harness.load import Account, submit_all
+from pbftnet_bench.harness.load.loops import WriteCounts, submit_all
 from pbftnet_bench.harness.settings import Settings, Traffic
 from pbftnet_bench.harness.workloads import TALLY, Tally
 
@@ -23,7 +23,7 @@ async def verdict(new_app, submitted, acknowledged, unknown=(), is_tallied=True)
         await local.client.submit(b"cc")
         await audit.begin()
         await submit_all(local.client, (POOL[at][1] for at in submitted), inflight=4)
-        return await audit.conclude([Account(Counter(acknowledged), Counter(unknown))])
+        return await audit.conclude([WriteCounts(Counter(acknowledged), Counter(unknown))])
 
 
 class Careless(Tally):
@@ -33,7 +33,7 @@ class Careless(Tally):
 
 
 async def test_a_loss_and_a_repeat_are_both_seen_though_the_total_is_right():
-    assert await verdict(Careless, [0, 1, 2], [0, 1, 2]) == Verdict(1, 1, True)
+    assert await verdict(Careless, [0, 1, 2], [0, 1, 2]) == AuditOutcome(1, 1, True)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ async def test_any_application_is_checked_by_its_count(
     submitted, acknowledged, unknown, lost, duplicated
 ):
     found = await verdict(Tally, submitted, acknowledged, unknown, is_tallied=False)
-    assert found == Verdict(lost, duplicated, True)
+    assert found == AuditOutcome(lost, duplicated, True)
 
 
 async def test_a_replica_that_replied_differently_is_seen():
@@ -64,5 +64,5 @@ async def test_a_replica_that_replied_differently_is_seen():
         await local.client.submit(b"aa")
         while {r and r.requests for r in (await local.client.status()).values()} != {1}:
             pass
-        found = await Audit(cluster, Traffic(TALLY, POOL, 2)).conclude([Account(Counter([0]))])
-    assert found == Verdict(0, 0, False)
+        found = await Audit(cluster, Traffic(TALLY, POOL, 2)).conclude([WriteCounts(Counter([0]))])
+    assert found == AuditOutcome(0, 0, False)

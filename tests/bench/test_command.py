@@ -89,7 +89,7 @@ async def test_a_flood_is_part_of_the_audit(tmp_path):
     settings = Settings(nodes=1, inflight=5, duration=0.5, warm_up=0, faults=("flood@0",))
     async with prepared(replace(settings, folder=str(tmp_path))) as trial:
         result = await trial.measure()
-    assert trial.cluster.other_accounts[0].acknowledged.total() > 1000
+    assert trial.cluster.other_writes[0].acknowledged.total() > 1000
     assert (result.lost, result.duplicated) == (0, 0)
 
 
@@ -114,3 +114,13 @@ async def test_another_running_application_is_sent_no_writes_without_a_workload(
         with pytest.raises(pbftnet.ConfigError, match="--workload"):
             await run(Settings(config=str(local.config.path)))
         assert local.nodes[0].report().requests == 0
+
+
+@pytest.mark.parametrize("via", ["gather", "threads", "gateway"])
+async def test_each_interface_is_audited_with_reads_among_its_writes(tmp_path, via):
+    settings = Settings(nodes=1, clients=1, inflight=8, via=via, reads=0.5, duration=0.3, warm_up=0)
+    async with prepared(replace(settings, folder=str(tmp_path))) as trial:
+        result = await trial.measure()
+        writes = sum((await trial.cluster.clients[0].query(None)).values())
+    assert (result.problems, result.via) == ([], via)
+    assert writes >= 4

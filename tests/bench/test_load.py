@@ -5,7 +5,7 @@ from collections import Counter
 import pbftnet
 from pbftnet.simulation import Read
 from pbftnet_bench.harness.faulty_node import DelayLine
-from pbftnet_bench.harness.load import Load
+from pbftnet_bench.harness.load.loops import Load
 from pbftnet_bench.harness.workloads import workload_pool
 
 
@@ -47,7 +47,7 @@ async def test_the_account_matches_what_the_client_was_given_over_several_loops(
         async with loop as recorder:
             recorder.begin()
             await until(lambda goal=goal: client.submitted.total() > goal)
-    account = load.account()
+    account = load.write_counts()
     assert account.unknown == {2: client.submitted[2]}
     assert account.acknowledged + account.unknown == client.submitted
     assert (load.rejected, load.timed_out) == (client.submitted[1], client.submitted[2])

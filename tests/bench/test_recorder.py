@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.load.recorder import Recorder
 
 
 def record(recorder, *replies):

@@ -9,7 +9,7 @@ from typing import Any
 
 import pbftnet
 from pbftnet_bench.harness.cluster import Cluster, Reports
-from pbftnet_bench.harness.load import Account
+from pbftnet_bench.harness.load.loops import WriteCounts
 from pbftnet_bench.harness.settings import Traffic
 from pbftnet_bench.harness.workloads import by_tag
 
@@ -18,7 +18,7 @@ _ANY = b""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class AuditOutcome:
     lost: int
     duplicated: int
     replicas_agree: bool
@@ -47,12 +47,12 @@ class Audit:
     async def begin(self) -> None:
         self._before = await self._runs((await self._settle())[0])
 
-    async def conclude(self, accounts: Sequence[Account]) -> Verdict:
+    async def conclude(self, writes: Sequence[WriteCounts]) -> AuditOutcome:
         reports, replicas_agree = await self._settle()
-        acknowledged = self._grouped(sum((each.acknowledged for each in accounts), Counter()))
-        unknown = self._grouped(sum((each.unknown for each in accounts), Counter()))
+        acknowledged = self._grouped(sum((each.acknowledged for each in writes), Counter()))
+        unknown = self._grouped(sum((each.unknown for each in writes), Counter()))
         lost, duplicated = compare(await self._runs(reports), acknowledged + self._before, unknown)
-        return Verdict(lost, duplicated, replicas_agree)
+        return AuditOutcome(lost, duplicated, replicas_agree)
 
     def _grouped(self, counts: Counter[int]) -> Counter[bytes]:
         if self._traffic.is_tallied:

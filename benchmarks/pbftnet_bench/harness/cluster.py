@@ -18,7 +18,7 @@ import pbftnet
 from pbftnet.local.supervisor import COMMAND
 from pbftnet.p2p.addresses import parse_address
 from pbftnet_bench.harness.faulty_node import Orders, load_behaviour, orders_path
-from pbftnet_bench.harness.load import Account
+from pbftnet_bench.harness.load.loops import WriteCounts
 from pbftnet_bench.harness.settings import Settings
 
 FLOODER = "flooder"
@@ -46,11 +46,12 @@ class Cluster:
         self.supervisor = supervisor
         self.nodes: dict[int, pbftnet.Child] = {}
         self.clients: list[pbftnet.Client] = []
+        self.client_keys: list[str | None] = []
         self.harmed: set[int] = set()
         """Killed, frozen, cut off or misbehaving now."""
         self.byzantine: set[int] = set()
         """Those that have ever misbehaved, and whose word is no longer taken."""
-        self.other_accounts: list[Account] = []
+        self.other_writes: list[WriteCounts] = []
         """Of writes from the same pool that the benchmark's own load did not make."""
         self.startup_s: float | None = None
         self._orders: dict[int, Orders] = {}
@@ -195,10 +196,14 @@ async def open_cluster(settings: Settings, app: str) -> AsyncIterator[Cluster]:
                 folder, settings.nodes, clients=[*names, FLOODER], app=app
             )
             keys = [*names]
-        _allow_open_files(settings.clients * len(config.committee.members) + _SPARE_FILES)
+        links = settings.clients * len(config.committee.members)
+        if settings.via in ("threads", "gateway"):
+            links = 2 * links + settings.calls_in_flight
+        _allow_open_files(links + _SPARE_FILES)
         cluster = Cluster(settings, config, await stack.enter_async_context(pbftnet.Supervisor()))
         if not settings.config:
             await cluster._start_all()
+        cluster.client_keys = keys
         for key in keys:
             cluster.clients.append(await stack.enter_async_context(pbftnet.connect(config, key)))
         if not settings.config:

@@ -15,7 +15,7 @@ import msgspec
 
 import pbftnet
 from pbftnet_bench.harness.cluster import Cluster, module_command
-from pbftnet_bench.harness.load import Account
+from pbftnet_bench.harness.load.loops import WriteCounts
 from pbftnet_bench.harness.settings import Settings
 
 Undo = Callable[[], object]
@@ -54,6 +54,11 @@ async def corrupt_primary(behaviour: str, cluster: Cluster) -> Undo:
     return partial(cluster.behave, id)
 
 
+async def slow_backup(cluster: Cluster) -> Undo:
+    cluster.order(id := await cluster.backup(), delay_s=WAN_DELAY_S)
+    return partial(cluster.order, id, delay_s=0.0)
+
+
 def wan(cluster: Cluster) -> Undo:
     cluster.delay_links(WAN_DELAY_S, WAN_JITTER_S)
     return partial(cluster.delay_links, 0)
@@ -62,10 +67,10 @@ def wan(cluster: Cluster) -> Undo:
 async def prepare_flood(cluster: Cluster) -> Fault:
     """The flooder takes a while to start, so it does that before the clock runs."""
     config, settings = cluster.config, msgspec.json.encode(cluster.settings).decode()
-    account = config.folder / f"flood-{secrets.token_hex(4)}.json"
-    argv = [*module_command("flood"), str(config.path), settings, str(account)]
-    flooder = await cluster.supervisor.start("the flooder", argv, log=account.with_suffix(".log"))
-    while not account.exists():
+    report = config.folder / f"flood-{secrets.token_hex(4)}.json"
+    argv = [*module_command("flood"), str(config.path), settings, str(report)]
+    flooder = await cluster.supervisor.start("the flooder", argv, log=report.with_suffix(".log"))
+    while not report.exists():
         if flooder.returncode is not None:
             raise flooder.failure()
         await asyncio.sleep(0.01)
@@ -78,8 +83,8 @@ async def prepare_flood(cluster: Cluster) -> Fault:
         flooder.send_signal(signal.SIGTERM)
         if await flooder.wait():
             raise flooder.failure()
-        counts = msgspec.json.decode(account.read_bytes(), type=list[dict[int, int]])
-        cluster.other_accounts.append(Account(*map(Counter, counts)))
+        counts = msgspec.json.decode(report.read_bytes(), type=list[dict[int, int]])
+        cluster.other_writes.append(WriteCounts(*map(Counter, counts)))
 
     return begin
 
@@ -91,6 +96,8 @@ _READY: dict[str, Fault] = {
     "restart": restart,
     "partition": partition,
     "slow-primary": partial(corrupt_primary, "slow"),
+    "stingy-primary": partial(corrupt_primary, "stingy"),
+    "slow-backup": slow_backup,
     "equivocate": partial(corrupt_primary, "equivocate"),
     "censor": partial(corrupt_primary, "censor"),
     "bad-signatures": partial(corrupt_primary, "bad-signatures"),

@@ -11,7 +11,7 @@ import uvloop
 
 import pbftnet
 from pbftnet_bench.harness.cluster import FLOODER
-from pbftnet_bench.harness.load import Load
+from pbftnet_bench.harness.load.loops import Load
 from pbftnet_bench.harness.settings import Settings, most_waiting, plan_traffic
 
 SESSIONS = 4
@@ -19,8 +19,8 @@ INFLIGHT = 8192
 _SPARE_S = 10.0
 
 
-async def flood(config: str, settings: Settings, account: Path) -> None:
-    """Creates `account` once it is ready for SIGUSR1, and fills it in at the end."""
+async def flood(config: str, settings: Settings, report: Path) -> None:
+    """Creates `report` once it is ready for SIGUSR1, and fills it in at the end."""
     traffic, started, stopped = plan_traffic(settings), asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, started.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
@@ -31,15 +31,15 @@ async def flood(config: str, settings: Settings, account: Path) -> None:
         ]
         load = Load(clients, traffic.pool, settings.timeout)
         longest_s = settings.warm_up + settings.duration + _SPARE_S
-        account.touch()
+        report.touch()
         await started.wait()
         async with load.closed_loop(min(INFLIGHT, most_waiting(4 * SESSIONS * traffic.size))):
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopped.wait(), longest_s)
-    outcome = load.account()
-    account.write_bytes(msgspec.json.encode([dict(outcome.acknowledged), dict(outcome.unknown)]))
+    outcome = load.write_counts()
+    report.write_bytes(msgspec.json.encode([dict(outcome.acknowledged), dict(outcome.unknown)]))
 
 
 if __name__ == "__main__":
-    _, config, settings, account = sys.argv
-    uvloop.run(flood(config, msgspec.json.decode(settings, type=Settings), Path(account)))
+    _, config, settings, report = sys.argv
+    uvloop.run(flood(config, msgspec.json.decode(settings, type=Settings), Path(report)))

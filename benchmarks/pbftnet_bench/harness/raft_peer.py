@@ -15,7 +15,7 @@ import pbftnet
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.protocol.limits import MIB
 from pbftnet_bench.harness.cluster import module_command, temporary_folder
-from pbftnet_bench.harness.recorder import STEP_S, Recorder
+from pbftnet_bench.harness.load.recorder import STEP_S, Recorder
 from pbftnet_bench.harness.results import Result
 from pbftnet_bench.harness.settings import Settings, most_waiting
 from pbftnet_bench.harness.workloads import Tally, payloads

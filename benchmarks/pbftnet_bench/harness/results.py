@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any, Self
 
-from pbftnet_bench.harness.recorder import STEP_S, Recorder
+from pbftnet_bench.harness.load.recorder import STEP_S, Recorder
 
 PEAK_P99_MS = 100.0
 """A throughput counts as the peak only with p99 under this."""
@@ -31,6 +31,8 @@ class Result:
     clients: int
     inflight: int | None
     rate: float | None = None
+    via: str = "tasks"
+    reads: float = 0.0
     faults: tuple[str, ...] = ()
     duration_s: float = 0.0
     ops_per_second: float = 0.0
@@ -41,6 +43,7 @@ class Result:
     ops_before_fault: float | None = None
     ops_after_recovery: float | None = None
     view_changes: int | None = None
+    snapshots: int | None = None
     lost: int | None = None
     duplicated: int | None = None
     replicas_agree: bool | None = None
@@ -91,7 +94,7 @@ def combine(runs: Sequence[Result]) -> Result:
     changes: dict[str, Any] = {"runs": len(runs), "spread": {}}
     for names, merge in (
         ((*_SPREAD, "ops_before_fault", "ops_after_recovery", "startup_s", "idle_rss_mb"), median),
-        (("max_ms", "peak_rss_mb", "view_changes"), max),
+        (("max_ms", "peak_rss_mb", "view_changes", "snapshots"), max),
         (("lost", "duplicated", "rejected", "timed_out", "unsent"), sum),
         (("replicas_agree",), all),
     ):

@@ -7,15 +7,16 @@ from dataclasses import asdict, replace
 
 import pbftnet
 from pbftnet_bench.harness.audit import Audit
-from pbftnet_bench.harness.cluster import Cluster, open_cluster
+from pbftnet_bench.harness.cluster import Cluster, Reports, open_cluster
 from pbftnet_bench.harness.faults import WAN_DELAY_S, Fault, Planned, Undo, call, plan_faults
-from pbftnet_bench.harness.load import Load, submit_all
-from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.load.interfaces import open_load
+from pbftnet_bench.harness.load.loops import Load, submit_all
+from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.results import Mark, Result
 from pbftnet_bench.harness.settings import Settings, Traffic, most_waiting, plan_traffic
 from pbftnet_bench.harness.workloads import key_name, puts
 
-Script = Callable[[Recorder], Awaitable[None]]
+Scenario = Callable[[Recorder], Awaitable[None]]
 
 _AIMED_LATENCY_S = 0.04
 """Long enough to fill the pipeline, with room left for the tail under 100 ms."""
@@ -35,25 +36,28 @@ async def run(settings: Settings) -> Result:
 @asynccontextmanager
 async def prepared(settings: Settings) -> AsyncIterator[Trial]:
     traffic = plan_traffic(settings)
-    async with open_cluster(settings, traffic.app) as cluster:
-        yield Trial(cluster, traffic)
+    async with (
+        open_cluster(settings, traffic.app) as cluster,
+        open_load(cluster, traffic.pool) as load,
+    ):
+        yield Trial(cluster, traffic, load)
 
 
 class Trial:
-    def __init__(self, cluster: Cluster, traffic: Traffic) -> None:
+    def __init__(self, cluster: Cluster, traffic: Traffic, load: Load) -> None:
         self.cluster = cluster
         self.traffic = traffic
         self.marks: list[Mark] = []
-        self._settings = settings = cluster.settings
-        self._faults = plan_faults(settings)
-        self._load = Load(cluster.clients, traffic.pool, settings.timeout)
+        self._settings = cluster.settings
+        self._faults = plan_faults(cluster.settings)
+        self._load = load
         self._prepared: dict[Planned, Fault] = {}
         self._undo: dict[Planned, Undo] = {}
-        self._view = self._view_changes = 0
+        self._view = self._view_changes = self._snapshots = 0
         self._idle_mb = self._peak_mb = max(cluster.memory_mb().values(), default=0.0)
 
-    async def measure(self, script: Script | None = None) -> Result:
-        """The load lasts as long as `script`, which by default plays the settings' faults."""
+    async def measure(self, scenario: Scenario | None = None) -> Result:
+        """The load lasts as long as `scenario`, which by default runs the settings' faults."""
         cluster, settings, load = self.cluster, self._settings, self._load
         audit = Audit(cluster, self.traffic)
         await audit.begin()
@@ -67,14 +71,15 @@ class Trial:
             async with self._loop(inflight) as recorder:
                 is_calibrated = not (settings.rate or settings.inflight)
                 await asyncio.sleep(settings.warm_up / (_CALIBRATIONS + 1 if is_calibrated else 1))
+                snapshots_before = self._count_snapshots(await cluster.reports(_WATCH_S))
                 recorder.begin()
                 watching = tasks.create_task(self._watch(recorder))
-                await (script or self._play)(recorder)
+                await (scenario or self._run_faults)(recorder)
             watching.cancel()
         while self._undo:
             await call(self._undo.popitem()[1])
         await self._look(recorder)
-        verdict = await audit.conclude([load.account(), *cluster.other_accounts])
+        audited = await audit.conclude([load.write_counts(), *cluster.other_writes])
         await self._empty()
         result = Result(
             nodes=len(cluster.clients[0].committee.members),
@@ -82,7 +87,10 @@ class Trial:
             clients=settings.clients,
             inflight=inflight,
             rate=settings.rate,
+            via=settings.via,
+            reads=settings.reads,
             faults=settings.faults,
+            snapshots=self._snapshots - snapshots_before,
             view_changes=self._view_changes,
             rejected=load.rejected,
             timed_out=load.timed_out,
@@ -91,7 +99,7 @@ class Trial:
             idle_rss_mb=self._idle_mb or None,
             peak_rss_mb=self._peak_mb or None,
             marks=tuple(self.marks),
-            **asdict(verdict),
+            **asdict(audited),
         )
         return self._with_recovery(result.timed_by(recorder), recorder)
 
@@ -120,8 +128,8 @@ class Trial:
                 calls = calls * 2 // 3
         return max(1, calls // settings.clients)
 
-    async def _play(self, recorder: Recorder) -> None:
-        async def play(fault: Planned) -> None:
+    async def _run_faults(self, recorder: Recorder) -> None:
+        async def run_fault(fault: Planned) -> None:
             if fault.start_s > 0:
                 await asyncio.sleep(fault.start_s - recorder.elapsed_s)
                 await self._inflict(fault, lambda: recorder.elapsed_s)
@@ -132,7 +140,7 @@ class Trial:
 
         async with asyncio.TaskGroup() as tasks:
             for fault in self._faults:
-                tasks.create_task(play(fault))
+                tasks.create_task(run_fault(fault))
             await asyncio.sleep(self._settings.duration)
 
     async def _inflict(self, fault: Planned, clock: Callable[[], float]) -> None:
@@ -157,6 +165,12 @@ class Trial:
             self._view_changes += view - self._view
             self.marks.append(Mark(recorder.elapsed_s, "view", f"view {view}"))
         self._view = max(view, self._view)
+        self._count_snapshots(reports)
+
+    def _count_snapshots(self, reports: Reports) -> int:
+        saved = (report.counters.get("snapshots", 0) for report in reports.values())
+        self._snapshots = max([self._snapshots, *saved])
+        return self._snapshots
 
     def _with_recovery(self, result: Result, recorder: Recorder) -> Result:
         """Recovery is given half of the time from the last fault's start to the run's end."""

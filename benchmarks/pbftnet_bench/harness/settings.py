@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import pbftnet
 from pbftnet.protocol.limits import MIB
@@ -10,11 +11,14 @@ from pbftnet_bench.harness.workloads import KEY_VALUE, TALLY, Pool
 
 MAX_SIZE = 16 * MIB
 MAX_CLIENTS = 1000
+MAX_CONNECTIONS = 1000
 MAX_KEYS = 10_000_000
 MAX_WAITING_CALLS = 200_000
 MAX_WAITING_BYTES = 1024 * MIB
 DEFAULT_FOLDER = "/var/tmp"
 """Unlike /tmp, it is on a disk nearly everywhere, so that a sync costs what it does in use."""
+
+Via = Literal["tasks", "gather", "threads", "gateway"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Settings:
     """For each client. None has the warm-up choose it."""
     rate: float | None = None
     """Calls a second from all clients, in an open loop."""
+    via: Via = "tasks"
+    reads: float = 0.0
+    """The share of the calls that are queries."""
     duration: float = 5.0
     warm_up: float = 1.5
     faults: tuple[str, ...] = ()
@@ -47,6 +54,7 @@ class Settings:
             ("clients", self.clients, 1, MAX_CLIENTS),
             ("inflight", self.inflight, 1, MAX_WAITING_CALLS),
             ("rate", self.rate, 0.01, 10_000_000),
+            ("reads", self.reads, 0, 1),
             ("duration", self.duration, 0.1, 86_400),
             ("warm-up", self.warm_up, 0, 3600),
             ("keys", self.keys, 1, MAX_KEYS),
@@ -61,14 +69,26 @@ class Settings:
             (self.config and self.faults, "--config loads your cluster and --fault harms its own"),
             (self.config and self.app, "--config uses the application that is running, not --app"),
             (self.keys and (self.app or self.workload), "--keys has its own --app and --workload"),
+            (self.reads and self.workload, "--workload makes its own reads, without --reads"),
         ):
             if is_wrong:
                 raise pbftnet.ConfigError(f"{reason}. Give one of them.")
-        if self.clients * (self.inflight or 1) > most_waiting(self.size):
+        if self.via != "tasks" and not self.inflight:
+            raise pbftnet.ConfigError(f"--via {self.via} is a closed loop. Give --inflight.")
+        if self.via in ("threads", "gateway") and self.calls_in_flight > MAX_CONNECTIONS:
+            raise pbftnet.ConfigError(
+                f"--via {self.via} takes at most {MAX_CONNECTIONS:,} calls at once. Lower "
+                "--clients or --inflight."
+            )
+        if self.calls_in_flight > most_waiting(self.size):
             raise pbftnet.ConfigError(
                 f"at most {most_waiting(self.size):,} calls of {self.size:,} bytes may wait at "
                 "once. Lower --clients or --inflight."
             )
+
+    @property
+    def calls_in_flight(self) -> int:
+        return self.clients * (self.inflight or 1)
 
 
 def most_waiting(size: int) -> int:
@@ -98,9 +118,12 @@ def plan_traffic(settings: Settings) -> Traffic:
         return Traffic(app or KEY_VALUE, *workloads.workload_pool(workload))
     if settings.keys or app == KEY_VALUE:
         keys = settings.keys or min(1000, most_waiting(16 * size))
-        return Traffic(KEY_VALUE, workloads.put_pool(keys, size), size, keys)
+        return Traffic(KEY_VALUE, workloads.put_pool(keys, size, settings.reads), size, keys)
     if settings.config and app != TALLY:
         raise pbftnet.ConfigError(f"that cluster runs {app}. Give it requests with --workload.")
     return Traffic(
-        app or TALLY, workloads.payload_pool(size), size, is_tallied=app in (None, TALLY)
+        app or TALLY,
+        workloads.payload_pool(size, settings.reads),
+        size,
+        is_tallied=app in (None, TALLY),
     )

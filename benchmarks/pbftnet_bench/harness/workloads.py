@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import cycle
 from random import Random
 from typing import Any
 
@@ -32,8 +33,8 @@ class Tally(pbftnet.Application):
         runs = self.runs[tag] = self.runs.get(tag, 0) + 1
         return runs
 
-    def query(self, request: Any, context: pbftnet.Context) -> dict[bytes, int] | None:
-        return self.runs if request is None else None
+    def query(self, request: Any, context: pbftnet.Context) -> dict[bytes, int] | int:
+        return self.runs if request is None else self.runs.get(request[:TAG_BYTES], 0)
 
     def snapshot(self) -> dict[bytes, int]:
         return self.runs
@@ -58,8 +59,13 @@ def payloads(size: int) -> list[bytes]:
     ]
 
 
-def payload_pool(size: int) -> Pool:
-    return [(False, payload) for payload in payloads(size)]
+def payload_pool(size: int, reads: float = 0.0) -> Pool:
+    return [(_is_read(at, reads), payload) for at, payload in enumerate(payloads(size))]
+
+
+def _is_read(position: int, share: float) -> bool:
+    """Spreads that share of reads evenly."""
+    return int((position + 1) * share) > int(position * share)
 
 
 def key_name(number: int) -> str:
@@ -71,12 +77,15 @@ def puts(keys: int, size: int) -> Iterator[list[Any]]:
     return (["put", key_name(number), values[number % len(values)]] for number in range(keys))
 
 
-def put_pool(keys: int, size: int) -> Pool:
-    """A put for every key, in random order."""
+def put_pool(keys: int, size: int, reads: float = 0.0) -> Pool:
+    """A put, or for the share `reads` a get, for every key, in random order."""
     order, values = list(range(keys)), payloads(size)
     Random(0).shuffle(order)
     # Built in the order of use, so that a large pool costs the generator no cache misses.
-    return [(False, ("put", key_name(n), values[i % len(values)])) for i, n in enumerate(order)]
+    return [
+        (True, ("get", key)) if _is_read(at, reads) else (False, ("put", key, value))
+        for at, (key, value) in enumerate(zip(map(key_name, order), cycle(values)))
+    ]
 
 
 def workload_pool(workload: Workload, count: int = 65_536) -> tuple[Pool, int]:

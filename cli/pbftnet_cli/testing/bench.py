@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +12,7 @@ import typer
 import pbftnet
 from pbftnet_bench.harness.faults import FAULTS
 from pbftnet_bench.harness.results import summary
-from pbftnet_bench.harness.settings import DEFAULT_FOLDER, Settings
+from pbftnet_bench.harness.settings import DEFAULT_FOLDER, Settings, Via
 from pbftnet_bench.harness.sweep import points, sweep
 from pbftnet_bench.reports.files import make_folder, write_report
 from pbftnet_bench.reports.tables import figure, results_table
@@ -36,6 +37,10 @@ def bench(
     rate: Annotated[
         str | None, typer.Option(metavar="R,…", help="Calls a second in all, in an open loop.")
     ] = None,
+    via: Annotated[
+        Via, typer.Option(help="What makes the calls. All but tasks need --inflight.")
+    ] = "tasks",
+    reads: Annotated[float, typer.Option(help="The share of calls that are queries.")] = 0.0,
     duration: Annotated[
         float | None, typer.Option(help="Seconds measured: 5, or 10 with faults.")
     ] = None,
@@ -75,7 +80,10 @@ def bench(
     the replicas disagree.
     """
     usual_duration = _DURATION_WITH_FAULTS_S if fault else Settings.duration
-    base = Settings(
+    base = partial(
+        Settings,
+        via=via,
+        reads=reads,
         duration=usual_duration if duration is None else duration,
         warm_up=warm_up,
         faults=tuple(fault or ()),

@@ -3,29 +3,36 @@
 load = Load([client], payload_pool(128))
 async with load.closed_loop(inflight=1000) as recorder:
     await asyncio.sleep(5)
-print(recorder.ops_per_second(), recorder.percentile_ms(99), load.account().acknowledged.total())
+print(recorder.ops_per_second(), recorder.percentile_ms(99), load.write_counts())
 """
 
 import asyncio
 import gc
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import pbftnet
-from pbftnet_bench.harness.recorder import Recorder
+from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.workloads import Pool
 
 _FOLD_S = 0.05
 _PACE_S = 0.001
 
 
+class Caller(Protocol):
+    """`pbftnet.Client` is one."""
+
+    def submit(self, request: Any, timeout: float, /) -> Awaitable[Any]: ...
+    def query(self, request: Any, timeout: float, /) -> Awaitable[Any]: ...
+
+
 @dataclass
-class Account:
+class WriteCounts:
     """What became of the writes, by their position in the pool."""
 
     acknowledged: Counter[int] = field(default_factory=Counter)
@@ -33,7 +40,7 @@ class Account:
 
 
 class Load:
-    def __init__(self, clients: Sequence[pbftnet.Client], pool: Pool, timeout: float = 30) -> None:
+    def __init__(self, clients: Sequence[Caller], pool: Pool, timeout: float = 30) -> None:
         self._clients = clients
         self._pool = pool
         self._timeout = timeout
@@ -64,21 +71,24 @@ class Load:
             lambda recorder, tasks: [self._pace(rate, most_waiting, recorder, tasks)]
         )
 
-    def account(self) -> Account:
+    def write_counts(self) -> WriteCounts:
         """Call between loops."""
         rounds, rest = divmod(self._ended_calls, len(self._pool))
         writes = (at for at, (is_query, _) in enumerate(self._pool) if not is_query)
         sent = Counter({at: rounds + (at < rest) for at in writes})
-        return Account(sent - self._unknown, self._unknown.copy())
+        return WriteCounts(sent - self._unknown, self._unknown.copy())
 
     @asynccontextmanager
     async def _running(
-        self, callers: Callable[[Recorder, asyncio.TaskGroup], Iterable[Coroutine[Any, Any, None]]]
+        self,
+        callers: Callable[[Recorder, asyncio.TaskGroup], Iterable[Coroutine[Any, Any, None]]],
+        tunes_collector: bool = True,
     ) -> AsyncIterator[Recorder]:
         recorder, thresholds = Recorder(), gc.get_threshold()
         # The collector's pauses would be charged to the committee.
         gc.freeze()
-        gc.set_threshold(1_000_000)
+        if tunes_collector:
+            gc.set_threshold(1_000_000)
         folding = asyncio.create_task(_keep_folding(recorder))
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -89,15 +99,14 @@ class Load:
                 self._is_running = False
                 recorder.end()
         finally:
+            self._is_running = False
             folding.cancel()
             gc.set_threshold(*thresholds)
             gc.unfreeze()
         recorder.fold()
         self._ended_calls += recorder.replies
 
-    async def _call_in_turn(
-        self, client: pbftnet.Client, recorder: Recorder, due: float | None
-    ) -> None:
+    async def _call_in_turn(self, client: Caller, recorder: Recorder, due: float | None) -> None:
         """One call after another until the loop ends; or, given when it was `due`, a single one."""
         submit, query, timeout = client.submit, client.query, self._timeout
         add_time, add_latency = recorder.times.append, recorder.latencies.append
@@ -109,8 +118,7 @@ class Load:
             except pbftnet.ApplicationError:
                 self.rejected += 1
             except pbftnet.OutcomeUnknown:
-                self._give_up(entry)
-                recorder.gave_up(perf_counter() - started)
+                self._give_up(entry, recorder, perf_counter() - started)
                 started = perf_counter()
                 if due or not self._is_running:
                     return
@@ -122,7 +130,8 @@ class Load:
                 return
             started = now
 
-    def _give_up(self, entry: tuple[bool, Any]) -> None:
+    def _give_up(self, entry: tuple[bool, Any], recorder: Recorder, waited_s: float) -> None:
+        recorder.gave_up(waited_s)
         self.timed_out += 1
         self._ended_calls += 1
         if not entry[0]:

@@ -3,7 +3,7 @@
 import math
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from operator import sub
 
 STEP_S = 0.1
@@ -19,12 +19,15 @@ class Recorder:
     def __init__(self) -> None:
         self.times: list[float] = []
         self.latencies: list[float] = []
+        self.from_threads: deque[tuple[float, float]] = deque()
+        """Other threads append a time and its latency here instead."""
         self.replies = 0
         """Folded so far, the warm-up's included."""
         self.begin()
 
     def begin(self) -> None:
         """End the warm-up: forget what came so far."""
+        self._collect()
         self._clear()
         self.started = self._last_reply = time.perf_counter()
         self._ended = math.inf
@@ -41,6 +44,7 @@ class Recorder:
         return min(self._ended, time.perf_counter()) - self.started
 
     def fold(self) -> None:
+        self._collect()
         if self.times:
             self._fold_times()
             self._fold_latencies()
@@ -71,6 +75,12 @@ class Recorder:
     def timeline(self) -> list[int]:
         """Replies a second, in each whole step."""
         return [round(self._steps[step] / STEP_S) for step in range(int(self.elapsed_s / STEP_S))]
+
+    def _collect(self) -> None:
+        waiting = self.from_threads
+        for at, latency in sorted(waiting.popleft() for _ in range(len(waiting))):
+            self.times.append(at)
+            self.latencies.append(latency)
 
     def _fold_times(self) -> None:
         times = self.times

@@ -1,0 +1,1 @@
+"""Making calls through each of the public interfaces, and timing them."""
