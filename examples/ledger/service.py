@@ -9,11 +9,14 @@
     LEDGER_NODE=2 LEDGER_CLIENT=south uvicorn --factory service:from_environment --port 8002 &
     curl -X PUT -H "Authorization: Bearer $LEDGER_TOKEN" localhost:8001/accounts/north/savings
 
-A node is one process, so run one worker.
+A node is one process, so run one worker. If the node fails, the service exits with 1, so that
+whatever supervises it can start it again.
 """
 
+import asyncio
 import os
 import secrets
+import sys
 from contextlib import asynccontextmanager
 from typing import Annotated
 
@@ -81,11 +84,16 @@ async def explain(request, error):
 def create_service(config, node_id, client_name, token):
     @asynccontextmanager
     async def lifespan(service):
-        async with (
-            pbftnet.serve(config, id=node_id, app=Ledger()),
-            pbftnet.connect(config, key=client_name) as service.state.client,
-        ):
-            yield
+        try:
+            async with (
+                pbftnet.serve(config, id=node_id, app=Ledger()),
+                pbftnet.connect(config, key=client_name) as service.state.client,
+            ):
+                yield
+        except Exception as error:
+            # The node has died. Uvicorn would only log that, and go on answering with errors.
+            asyncio.get_running_loop().call_soon(sys.exit, f"the node has stopped: {error}")
+            raise
 
     service = FastAPI(lifespan=lifespan, exception_handlers={pbftnet.PbftnetError: explain})
     service.state.token = token

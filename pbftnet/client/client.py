@@ -17,7 +17,7 @@ from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.config.key_files import chosen_key
 from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, TooLarge
 from pbftnet.keys import Key, signer_of
-from pbftnet.p2p import Host, Stream
+from pbftnet.p2p import Host, Overloaded, Stream
 from pbftnet.p2p.redial import Links
 from pbftnet.protocol.client.core import ClientCore
 from pbftnet.protocol.execution.membership import Approval, Change, Consent
@@ -272,6 +272,9 @@ class Client:
     def _diagnosis(self) -> str:
         committee, reached = self._core.committee, len(self._core.connected)
         if reached < committee.quorum:
+            for error in self._links.errors.values():
+                if isinstance(error, Overloaded):
+                    return str(error)
             return (
                 f"there is no quorum, with {reached} of {len(committee.members)} members reachable "
                 f"and {committee.quorum} needed. See `pbftnet status`."

@@ -43,7 +43,7 @@ class _Submission(_Query):
 @asynccontextmanager
 async def serve_gateway(client: Client, token: str, port: int) -> AsyncIterator[int]:
     """Serve on loopback for the length of the block. Gives the port; 0 takes a free one."""
-    # The low-level server, since `web.Application` takes a fifth more CPU for each call.
+    # The low-level server, since `web.Application` takes more CPU for each call.
     server = web.Server(
         _Routes(client, token).handle,
         access_log=None,

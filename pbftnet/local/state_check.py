@@ -29,16 +29,19 @@ class StateCheck:
         self._unsaved: tuple[Application, Any, str] | None = None
         self._allowance_s, self._allowed_at = _ALLOWANCE_S, time.monotonic()
         self._due: asyncio.Handle | None = None
+        self._subclass_of = functools.cache(self._checking_subclass)
         self.has_failed = False
 
     def attach[App: Application](self, app: App) -> App:
         """Gives `app` a subclass, since its own attributes may be the state that it saves."""
         if not isinstance(app, Application):
             return app  # `serve` says what is wrong with it.
-        kind = type(app)
+        object.__setattr__(app, "__class__", self._subclass_of(type(app)))
+        return app
 
+    def _checking_subclass(self, kind: type[Application]) -> type[Application]:
         @functools.wraps(kind.execute)
-        def execute(app: App, request: Any, context: Context) -> Any:
+        def execute(app: Application, request: Any, context: Context) -> Any:
             try:
                 return kind.execute(app, request, context)
             finally:
@@ -47,8 +50,7 @@ class StateCheck:
                     self._check_when_affordable()
 
         body = {"execute": execute, "__module__": kind.__module__, "__slots__": ()}
-        object.__setattr__(app, "__class__", type(kind.__name__, (kind,), body))
-        return app
+        return type(kind.__name__, (kind,), body)
 
     def check(self) -> None:
         """Now, whatever it costs."""

@@ -1,11 +1,14 @@
 import importlib
-from contextlib import AsyncExitStack
+import os
+import sys
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
 import pbftnet
+from tests.daemons.commands import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ledger"
 BANKS = ("treasury", "north", "south")
@@ -75,3 +78,32 @@ async def test_a_payment_repeated_after_every_service_restarted_is_made_once(run
         assert (await pay(north, *payment)).json() == first.json()
         assert (await pay(north, *payment[:2], 8, "invoice-1")).status_code == 409
         assert (await south.get("/accounts/south/b")).json() == {"balance": 7}
+
+
+FAILING_DISK = """
+import os, uvicorn, ledger
+
+def failing(*_):
+    raise OSError(5, "Input/output error")
+
+def execute(*_):
+    os.fsync = os.fdatasync = failing
+
+ledger.Ledger.execute = execute
+uvicorn.run("service:from_environment", factory=True, port=0)
+"""
+
+
+async def test_the_service_exits_when_its_node_dies(tmp_path):
+    config = pbftnet.found_committee(tmp_path, nodes=1)
+    settings = {"LEDGER_NODE": "0", "LEDGER_CLIENT": "client", "LEDGER_TOKEN": "token"}
+    argv = [sys.executable, "-c", f"import sys; sys.path += [{str(EXAMPLE)!r}]{FAILING_DISK}"]
+    log = tmp_path / "log"
+    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+        service = await supervisor.start("service", argv, tmp_path, os.environ | settings, log)
+        await until(lambda: "Uvicorn running" in log.read_text() or service.returncode)
+        while service.returncode is None:
+            with suppress(pbftnet.OutcomeUnknown):
+                await client.submit("anything", timeout=0.2)
+    assert service.returncode == 1
+    assert "the node has stopped" in log.read_text()
