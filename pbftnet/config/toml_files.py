@@ -1,7 +1,7 @@
 """Reading a TOML file that a person wrote into a typed model, with one-line errors.
 
-A model is a msgspec Struct or a pydantic model. The library's own are Structs, since importing
-pydantic would add a quarter to the time of a command and a sixth to the memory of a node.
+A model is a msgspec Struct or a pydantic model. The library's own are Structs, so that a
+program that runs a node or a client need not spend the time and memory to import pydantic.
 """
 
 import os

@@ -20,6 +20,8 @@ DEAD_PEER_TIMEOUT_S = 6
 GRACE_S = 1.0
 MAX_UNSENT_BYTES = 1 << 20
 TURN_BYTES = 1 << 20
+NO_ROOM = b"\0\0too many handshakes\n"
+"""Sent in the clear in mid-handshake, where hanging up alone would pass for refusing the key."""
 
 # Each platform has some of these: TCP_KEEPALIVE is macOS's name for TCP_KEEPIDLE.
 TCP_OPTIONS = {
@@ -39,11 +41,14 @@ class Overload(IntEnum):
 
     DESCRIPTORS = 0x7001
     KEY = 0x7002
+    HANDSHAKES = 0x7003
 
     @property
     def reason(self) -> str:
         if self is Overload.KEY:
             return "one key has too many connections to it. Share clients, or use more keys"
+        if self is Overload.HANDSHAKES:
+            return "too many others are connecting to it at once, or its `ulimit -n` is too low"
         return "it has too many connections for its limit on open files. Raise its `ulimit -n`"
 
 
@@ -118,6 +123,8 @@ class Connection(asyncio.Protocol):
             if self._upgrade is None:
                 for plaintext in self._records.open(data):
                     self.session.receive(plaintext)
+            elif self._initiator and data.endswith(NO_ROOM):
+                self.peer_goes_away(Overload.HANDSHAKES)
             elif not self._transport.is_closing():
                 self._inbox += data
                 next(self._upgrade, None)
@@ -241,6 +248,11 @@ class Connection(asyncio.Protocol):
     def _abort_after_grace(self) -> None:
         if self._deadline.cancelled() and not self.closed.is_set():
             self._deadline = asyncio.get_running_loop().call_later(GRACE_S, self.abort)
+
+    def evict(self) -> None:
+        if self._upgrade is not None:
+            self._write_unencrypted(NO_ROOM)
+        self.fail("evicted", Overload.HANDSHAKES.reason)
 
     def fail(self, counter: str, reason: str) -> None:
         if not self.failure:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from asyncio.staggered import staggered_race
 from functools import partial
 
@@ -139,7 +140,8 @@ class Dial:
 
     def lost(self, connection: Connection) -> None:
         self._services.connections.discard(connection)
-        hung_up = not (connection.failure or self._services.closed)
+        is_late = time.monotonic() - connection.made_at > HANDSHAKE_TIMEOUT_S
+        hung_up = not (connection.failure or self._services.closed or is_late)
         if overload := connection.overload:
             self._settle(Overloaded(f"{self._address} turned us away: {overload.reason}."))
         elif hung_up and connection.peer and not connection.sole_channel:

@@ -43,7 +43,8 @@ class Listener:
             self._evict(older_than_s=0)
 
     def make_room(self) -> None:
-        """Descriptors are short. In a crowd of honest callers, each handshake must get its time."""
+        """A caller found no descriptor. In an honest crowd, each handshake must get its time."""
+        self._services.counters["overloaded"] += 1
         while self._strangers_by_host and self._evict(older_than_s=SLOW_HANDSHAKE_S):
             pass
 
@@ -53,7 +54,7 @@ class Listener:
         if time.monotonic() - oldest.made_at < older_than_s:
             return False
         _discard(self._strangers_by_host, oldest.address.host, oldest)
-        oldest.fail("evicted", "too many handshakes are under way")
+        oldest.evict()
         return True
 
     def admit(self, connection: Connection, peer: bytes) -> bool:

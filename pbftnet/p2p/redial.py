@@ -12,8 +12,8 @@ from pbftnet.protocol.wire.committee import Member
 
 _FIRST_PAUSE_S = 0.02
 _SETTLED_AFTER_S = 1.0
-_OVERLOADED_PAUSE_S = (5.0, 15.0)
-"""Each try costs a full node a handshake, and thousands may be trying."""
+_FIRST_OVERLOADED_PAUSES, _MOST_OVERLOADED_PAUSES = 2, 128
+"""Times the longest usual pause. A try costs a full node a handshake, and thousands may try."""
 
 
 class Links:
@@ -56,6 +56,7 @@ class Links:
 
     async def _keep(self, member: Member) -> None:
         loop, pause = asyncio.get_running_loop(), _FIRST_PAUSE_S
+        pauses = _FIRST_OVERLOADED_PAUSES
         while True:
             try:
                 stream = await self._host.dial(member.address, member.public_key, self._protocol)
@@ -73,9 +74,10 @@ class Links:
                 finally:
                     stream.close()
                 if loop.time() - opened > _SETTLED_AFTER_S:
-                    pause = _FIRST_PAUSE_S
+                    pause, pauses = _FIRST_PAUSE_S, _FIRST_OVERLOADED_PAUSES
             if isinstance(self.errors.get(member.id), Overloaded):
-                await asyncio.sleep(random.uniform(*_OVERLOADED_PAUSE_S))
+                await asyncio.sleep(pauses * self._longest_pause_s * random.uniform(0.5, 1.5))
+                pauses = min(8 * pauses, _MOST_OVERLOADED_PAUSES)
             hurry = self._hurry[member.id]
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import os
 import resource
 import socket
 from collections.abc import Callable
@@ -11,9 +10,10 @@ from typing import NamedTuple, Self
 
 from pbftnet.forks import keep_from_forks
 from pbftnet.p2p.addresses import Address
+from pbftnet.p2p.connection import NO_ROOM
 
-_BACKLOG = 1024
-_ACCEPTS_PER_TURN = 16
+_BACKLOG = 4096
+_ACCEPTS_PER_TURN = 32
 _PAUSE_S = 0.01
 _NOT_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
@@ -57,7 +57,7 @@ async def bind(address: Address) -> list[socket.socket]:
 
 
 class Acceptor:
-    """Unlike the loop's own server, it leaves callers queued while descriptors are short."""
+    """Unlike the loop's own server, it never takes the last descriptors."""
 
     def __init__(
         self,
@@ -88,22 +88,23 @@ class Acceptor:
 
     def _accept(self) -> None:
         ceiling = Ceilings.of_this_process().handshake
-        with suppress(OSError):  # Accepting fails for want of descriptors or memory.
-            for _ in range(_ACCEPTS_PER_TURN):
-                os.close(lowest_free := os.dup(self._server.fileno()))
-                if lowest_free >= ceiling:
-                    break
-                try:
-                    caller = self._server.accept()[0]
-                except BlockingIOError, ConnectionError:
-                    return
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                caller = self._server.accept()[0]
+            except BlockingIOError, ConnectionError:
+                return
+            except OSError:  # Something else has used up the descriptors, or the memory.
+                self._loop.remove_reader(self._server.fileno())
+                self._pause = self._loop.call_later(_PAUSE_S, self._resume)
+                return
+            if caller.fileno() < ceiling:
                 self._starting.add(task := self._loop.create_task(self._start(caller)))
                 task.add_done_callback(self._starting.discard)
-            else:
-                return
-        self._make_room()
-        self._loop.remove_reader(self._server.fileno())
-        self._pause = self._loop.call_later(_PAUSE_S, self._resume)
+                continue
+            # Left in the kernel's queue, a crowd would time out unanswered and call again at once.
+            with caller, suppress(OSError):
+                caller.send(NO_ROOM, socket.MSG_DONTWAIT)
+            self._make_room()
 
     async def _start(self, caller: socket.socket) -> None:
         try:

@@ -34,7 +34,8 @@ async def test_a_daemon_short_of_descriptors_turns_a_crowd_away_and_serves_other
                 try:
                     return await crowd.dial(member.address, member.public_key, CLIENT_PROTOCOL)
                 except Overloaded as error:
-                    return str(error)
+                    if "at once" not in str(error):
+                        return str(error)
                 except Unreachable:  # On a loaded machine, a handshake may time out.
                     pass
 

@@ -189,6 +189,13 @@ async def test_stalled_handshakes_make_way_for_a_member(monkeypatch):
             writer.close()
 
 
+async def test_an_evicted_dialer_is_not_told_that_its_key_is_refused(monkeypatch):
+    monkeypatch.setattr(listener_module, "MAX_HANDSHAKES", 0)
+    async with hosts(echo) as pair:
+        with pytest.raises(Overloaded, match="too many others are connecting"):
+            await pair.dial()
+
+
 async def test_a_stalled_handshake_is_dropped_at_its_deadline(monkeypatch):
     monkeypatch.setattr(connection_module, "HANDSHAKE_TIMEOUT_S", 0.05)
     async with hosts(echo) as pair:
