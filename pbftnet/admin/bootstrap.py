@@ -39,6 +39,12 @@ def local_members(config: Config) -> list[int]:
     )
 
 
+def local_nodes(config: Config) -> list[int]:
+    """As `local_members`, with observers too."""
+    ids = [id for id in config.nodes if config.node_key_path(id).exists()]
+    return ids or local_members(config)
+
+
 def free_addresses(count: int) -> list[str]:
     """Loopback addresses that are free now, below the ports that outgoing connections take."""
     addresses: list[str] = []

@@ -16,7 +16,7 @@ def origin_of(config: Config) -> Origin:
 
 
 def locate_member(member: Member, config: Config) -> Member:
-    listed = config.committee.by_id.get(member.id)
+    listed = config.nodes.get(member.id)
     return listed if listed is not None and listed.public_key == member.public_key else member
 
 

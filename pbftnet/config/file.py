@@ -8,7 +8,7 @@ from typing import Any
 
 lazy import tomlkit
 
-from pbftnet.config.schema import DEFAULT_TIMEOUT_S, FORMAT, CommitteeFile
+from pbftnet.config.schema import DEFAULT_TIMEOUT_S, FORMAT, CommitteeFile, MemberTable
 from pbftnet.config.toml_files import parse_toml, read_text, validate_table
 from pbftnet.errors import ConfigError
 from pbftnet.files import write_atomically
@@ -33,6 +33,13 @@ class Config:
     """The least silence, in seconds, after which a primary is suspected."""
     chain: Mapping[str, Any] | None = None
     """The [chain] table as written; `pbftnet_chain` gives it meaning."""
+    observers: tuple[Member, ...] = ()
+    """The nodes that follow the committee and have no vote."""
+
+    @property
+    def nodes(self) -> dict[int, Member]:
+        """Members and observers, by id."""
+        return self.committee.by_id | {each.id: each for each in self.observers}
 
     @property
     def folder(self) -> Path:
@@ -65,22 +72,27 @@ def load_config(path: str | os.PathLike[str] = CONFIG_NAME) -> Config:
             f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade pbftnet."
         )
     file = validate_table(table, CommitteeFile, source=str(path))
-    members = tuple(each.to_member() for each in sorted(file.members, key=lambda t: t.id))
+    nodes = (*file.members, *file.observers)
     return Config(
         path=path.absolute(),
         committee=Committee(
             id=bytes.fromhex(file.committee),
-            members=members,
+            members=_in_order(file.members),
             epoch=file.epoch,
             start=file.start,
             anchor=bytes.fromhex(file.anchor or ""),
         ),
         clients={name: bytes.fromhex(key) for name, key in file.clients.items()},
         app=file.app,
-        listen={m.id: m.listen for m in file.members if m.listen and m.listen != m.address},
+        listen={m.id: m.listen for m in nodes if m.listen and m.listen != m.address},
         timeout=file.timeout,
         chain=file.chain,
+        observers=_in_order(file.observers),
     )
+
+
+def _in_order(tables: list[MemberTable]) -> tuple[Member, ...]:
+    return tuple(each.to_member() for each in sorted(tables, key=lambda each: each.id))
 
 
 def write_config(config: Config, *, replace: bool = False) -> None:
@@ -101,7 +113,9 @@ def write_config(config: Config, *, replace: bool = False) -> None:
         document.update(epoch=committee.epoch, start=committee.start)
         if committee.anchor:
             document["anchor"] = committee.anchor.hex()
-    document["members"] = [member_table(m, config.listen.get(m.id)) for m in committee.members]
+    for name, nodes in (("members", committee.members), ("observers", config.observers)):
+        if nodes:
+            document[name] = [member_table(m, config.listen.get(m.id)) for m in nodes]
     clients = tomlkit.table()
     clients.update({name: key.hex() for name, key in config.clients.items()})
     document["clients"] = clients.comment("Besides the members, only these keys may connect.")
@@ -130,12 +144,12 @@ def update_config(
 
 
 def advance_config(config: Config) -> bool:
-    """Bring the file at `config.path` up to `config`'s members and clients, keeping the rest.
+    """Bring the file at `config.path` up to `config`'s nodes and clients, keeping the rest.
 
     Returns whether it changed. A file of a later epoch is left alone.
     """
     old, committee = load_config(config.path), config.committee
-    if (old.committee, old.clients) == (committee, config.clients):
+    if (old.committee, old.observers, old.clients) == (committee, config.observers, config.clients):
         return False
     if old.committee.id != committee.id or old.committee.epoch > committee.epoch:
         return False
@@ -143,19 +157,27 @@ def advance_config(config: Config) -> bool:
     document.update(epoch=committee.epoch, start=committee.start)
     if committee.anchor:
         document["anchor"] = committee.anchor.hex()
-    members = document["members"]
-    for member in committee.members:
-        if member.id not in old.committee.by_id:
-            members.append(member_table(member))
-    for position in reversed(range(len(members))):
-        if members[position]["id"] not in committee.by_id:
-            del members[position]
+    for name, nodes in (("members", committee.members), ("observers", config.observers)):
+        _advance_nodes(document, name, nodes, old)
     clients = document.setdefault("clients", tomlkit.table())
     for name in old.clients.keys() - config.clients.keys():
         del clients[name]
     clients.update({name: key.hex() for name, key in config.clients.items()})
     _save(config.path, document, replace=True)
     return True
+
+
+def _advance_nodes(document: Any, name: str, nodes: tuple[Member, ...], old: Config) -> None:
+    tables, wanted = document.setdefault(name, tomlkit.aot()), {each.id: each for each in nodes}
+    listed = {table["id"] for table in tables}
+    for id in sorted(wanted.keys() - listed):
+        # An observer that has become a member keeps what its operator set.
+        tables.append(member_table(old.nodes.get(id, wanted[id]), old.listen.get(id)))
+    for position in reversed(range(len(tables))):
+        if tables[position]["id"] not in wanted:
+            del tables[position]
+    if not tables:
+        del document[name]
 
 
 def _editable(path: Path) -> Any:

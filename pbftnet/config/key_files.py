@@ -19,7 +19,7 @@ def chosen_key(config: Config, key: str | os.PathLike[str] | None) -> Path:
 def status_key(config: Config) -> Path:
     """A key to ask for reports with: a present member's if one is here, or else a client's."""
     # A member's comes first, since the file may still list a client that has been removed.
-    for id in reversed(config.committee.by_id):
+    for id in (*reversed(config.committee.by_id), *config.nodes):
         if config.node_key_path(id).exists():
             return config.node_key_path(id)
     try:

@@ -92,14 +92,15 @@ class CommitteeFile(Table):
     epoch: Count = 0
     start: Count = 0
     anchor: str | None = None
+    observers: list[MemberTable] = []
     clients: dict[str, str] = {}
     chain: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.check(committee=check_hex, anchor=check_hex, clients=_check_clients)
-        members = self.members
-        if not 1 <= len(members) <= MAX_MEMBERS:
+        if not 1 <= len(self.members) <= MAX_MEMBERS:
             raise ValueError(f"members: a committee has at least 1 and at most {MAX_MEMBERS}")
+        members = [*self.members, *self.observers]
         _refuse_repeats("member id", (member.id for member in members))
         _refuse_repeats("key", [*(m.public_key for m in members), *self.clients.values()])
         _refuse_repeats("address", (member.address for member in members))

@@ -22,9 +22,9 @@ class NameNotReady(PbftnetError):
 
 
 def load_node_key(config: Config, id: int) -> Key:
-    member = config.committee.by_id.get(id)
+    member = config.nodes.get(id)
     if member is None:
-        ids = ", ".join(map(str, config.committee.by_id))
+        ids = ", ".join(map(str, config.nodes))
         hint = " A new member needs a file exported since its approval."
         raise ConfigError(
             f"{config.path} has no member {id}. Its ids are {ids}."

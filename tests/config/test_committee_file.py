@@ -8,6 +8,7 @@ from pbftnet import (
     Config,
     ConfigError,
     Member,
+    advance_config,
     load_config,
     update_config,
     write_config,
@@ -51,6 +52,21 @@ def test_a_written_file_reads_back_and_is_not_overwritten_by_accident(path):
             write_config(config)
         write_config(config, replace=True)
         assert load_config(path) == config
+
+
+def test_an_observer_comes_is_promoted_and_keeps_its_operator_s_settings(path):
+    config, observer = load_config(path), Member(7, b"\x77" * 32, "/dns/watcher/tcp/7400")
+    assert advance_config(replace(config, observers=(observer,)))
+    assert load_config(path) == replace(config, observers=(observer,))
+    path.write_text(path.read_text().replace("id = 7", 'id = 7\nlisten = "/ip6/::/tcp/7400"'))
+    config = load_config(path)
+    write_config(copy := replace(config, path=path.with_name("copy.toml")))
+    assert load_config(copy.path) == copy
+
+    committee = Committee(config.committee.id, (*config.committee.members, observer), 1, 16)
+    assert advance_config(promoted := replace(config, committee=committee, observers=()))
+    assert load_config(path) == promoted
+    assert "observers" not in path.read_text()
 
 
 def test_update_keeps_comments_other_settings_and_the_mode(path):

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import pbftnet
+from pbftnet.admin.bootstrap import local_nodes
 from pbftnet.node.metrics import DEFAULT_METRICS
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.signals import until_signalled
@@ -22,7 +23,7 @@ LogJsonOption = Annotated[bool, typer.Option("--log-json", help="Log one JSON ob
 
 
 def node(
-    id: Annotated[int, typer.Option(help="Which member this is.")],
+    id: Annotated[int, typer.Option(help="Which member or observer this is.")],
     app: AppOption = None,
     config: ConfigOption = DEFAULT_CONFIG,
     listen: Annotated[
@@ -60,9 +61,9 @@ def up(
     log_level: LevelOption = Level.INFO,
     log_json: LogJsonOption = False,
 ) -> None:
-    """Run every member whose key is in this folder, each as its own process, until Ctrl-C."""
+    """Run every node whose key is in this folder, each as its own process, until Ctrl-C."""
     loaded = pbftnet.load_config(config)
-    ids = pbftnet.local_members(loaded)
+    ids = local_nodes(loaded)
     # A wrong name is better reported once than by every node.
     pbftnet.load_application(app or loaded.app)
     for folder in filter(Path.is_dir, map(loaded.data_path, ids)):
