@@ -53,7 +53,8 @@ class Client:
         self._host = Host(key)
         self._links = Links(self._host, CLIENT_PROTOCOL, self._on_stream, longest_pause_s=0.5)
         self._streams: dict[int, Stream] = {}
-        self._deadlines = Deadlines(self._loop, self._on_new_call)
+        # A full bundle leaves at once, so that the committee works while the rest are being made.
+        self._deadlines = Deadlines(self._on_new_call, self._flush, limits.bundle_requests)
         self._order = SubmissionQueue()
         self._reports: list[dict[int, Report | None]] = []
         self._is_flush_due = self._has_cancelled = False

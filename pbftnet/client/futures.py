@@ -23,9 +23,15 @@ class StaleEndorsement(NotEndorsed):
 class Deadlines:
     """One entry for all the calls of a loop turn, since a timer for each would halve the rate."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, on_new: Callable[[], None]) -> None:
-        self._create_future = loop.create_future
+    def __init__(self, on_new: Callable[[], None], on_full: Callable[[], None], full: int) -> None:
+        """`on_new` is called for a turn's first call, and `on_full` after each `full` of them.
+
+        `on_full` must call `start`.
+        """
+        self._create_future = asyncio.get_running_loop().create_future
         self._on_new = on_new
+        self._on_full = on_full
+        self._full = full
         self._new: dict[float | None, list[Future]] = {}
         self._running: list[tuple[float, list[Future]]] = []
 
@@ -34,7 +40,9 @@ class Deadlines:
 
     def new_future(self, timeout: float | None) -> Future:
         group = self._new.get(timeout)
-        if group is None:
+        if group is None or len(group) >= self._full:
+            if group is not None:
+                self._on_full()
             if timeout is not None and math.isnan(timeout):
                 raise ValueError("a timeout is a number of seconds, or None")
             self._on_new()
