@@ -21,6 +21,7 @@ lazy from pbftnet.errors import (
     DiskFull,
     Diverged,
     InvalidReceipt,
+    LocalFailure,
     NotEndorsed,
     OutcomeUnknown,
     PbftnetError,
@@ -46,8 +47,8 @@ lazy from pbftnet.protocol.events import (
     Restored,
     ViewEntered,
 )
-lazy from pbftnet.protocol.execution.application import Application, Context
-lazy from pbftnet.protocol.execution.membership import Approval, Change, Handover
+lazy from pbftnet.protocol.execution.application import Application, Context, Frozen
+lazy from pbftnet.protocol.execution.changes import Approval, Change, Handover
 lazy from pbftnet.protocol.wire.certificates import Certificate
 lazy from pbftnet.protocol.wire.committee import Committee, Member, quorum_size
 lazy from pbftnet.protocol.wire.messages import Report
@@ -76,11 +77,13 @@ __all__ = [
     "Event",
     "Executed",
     "ExecutedRequest",
+    "Frozen",
     "Handover",
     "InvalidReceipt",
     "Key",
     "KeyValue",
     "LocalCluster",
+    "LocalFailure",
     "Member",
     "Node",
     "NotEndorsed",

@@ -23,6 +23,14 @@ class Diverged(PbftnetError):
     """This replica's state differs from the committee's, so it has stopped."""
 
 
+class LocalFailure(PbftnetError):
+    """Something went wrong on this host alone, so the node stops instead of replying.
+
+    Raise it in an application for a failure that the other nodes may not share, such as a busy
+    database. The request runs when the node starts again.
+    """
+
+
 class Compacted(PbftnetError):
     """The history that was asked for has been replaced by a snapshot."""
 

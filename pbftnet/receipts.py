@@ -11,8 +11,8 @@ from pbftnet.config.file import ConfigSource, as_config
 from pbftnet.errors import InvalidReceipt
 from pbftnet.keys import Key, signer_of
 from pbftnet.protocol.events import Executed
-from pbftnet.protocol.wire.bundles import Batch, Mode
-from pbftnet.protocol.wire.certificates import Certificate, Kind
+from pbftnet.protocol.wire.bundles import Batch, Mode, is_decided
+from pbftnet.protocol.wire.certificates import Certificate, Signer
 from pbftnet.protocol.wire.encoding import Wire, encode
 from pbftnet.protocol.wire.epochs import Epochs
 from pbftnet.protocol.wire.messages import StableCheckpoint
@@ -32,6 +32,8 @@ _decode: Callable[[bytes], _Proof] = msgspec.msgpack.Decoder(_Proof).decode
 
 
 class OrderedRequest(NamedTuple):
+    """A request in a receipt, with the key that signed it."""
+
     client_key: bytes
     request: Any
 
@@ -50,12 +52,11 @@ class Receipt:
     """Whether a later checkpoint proves that no change of members voided this slot."""
 
 
-def write_receipt(event: Executed, epochs: Epochs, latest: StableCheckpoint | None) -> bytes:
+def write_receipt(event: Executed, known: list[StableCheckpoint]) -> bytes:
     epoch = event.certificate.epoch
-    known = [*epochs.proofs_since(0), *([latest] if latest else [])]
     by_epoch = {each.certificate.epoch: each for each in known if each.certificate.epoch <= epoch}
     # Tags mean something only to the members, and nothing certifies them.
-    batch = replace(event.batch, bundles=tuple(replace(b, tags={}) for b in event.batch.bundles))
+    batch = replace(event.batch, bundles=tuple(replace(b, tags=b"") for b in event.batch.bundles))
     return _HEADER + encode(_Proof(event.certificate, batch, tuple(by_epoch.values())))
 
 
@@ -66,11 +67,12 @@ def verify_receipt(data: bytes, config: ConfigSource) -> Receipt:
     """
     proof, committee = _read(data), as_config(config).committee
     certificate, batch = proof.certificate, proof.batch
-    epochs = Epochs(committee, signer_of(Key.generate()))
+    signer = signer_of(Key.generate())
+    epochs = Epochs(committee, signer)
     reached = ended = 0
     for stable in proof.checkpoints:
         if stable.certificate.epoch == epochs.current.epoch:
-            if not epochs.trusts(stable):
+            if not epochs.is_signed(stable):
                 raise InvalidReceipt("a checkpoint in the receipt is not signed by this committee")
             if stable.certificate.epoch == certificate.epoch:
                 reached, ended = stable.sequence, bool(stable.state.successor)
@@ -81,10 +83,10 @@ def verify_receipt(data: bytes, config: ConfigSource) -> Receipt:
             f"the receipt is of epoch {certificate.epoch}, to which nothing in it leads from the "
             f"committee file's epoch {committee.epoch}. Use a file of epoch {certificate.epoch}."
         )
-    if not notary.is_valid(certificate, Kind.COMMIT):
-        raise InvalidReceipt("the receipt is not signed by a quorum of this committee")
     if batch.digest != certificate.digest:
         raise InvalidReceipt("the receipt's requests are not those that the committee signed")
+    if not is_decided(batch, certificate, notary):
+        raise InvalidReceipt("the receipt is not signed by a quorum of this committee")
     if ended and certificate.sequence > reached:
         raise InvalidReceipt("a change of members voided the receipt's slot")
     return Receipt(
@@ -92,7 +94,7 @@ def verify_receipt(data: bytes, config: ConfigSource) -> Receipt:
         certificate.sequence,
         batch.timestamp_ms / 1000,
         tuple(sorted(id for id, _ in certificate.signatures)),
-        _requests(batch),
+        _requests(batch, committee.id, signer),
         is_final=certificate.sequence <= reached,
     )
 
@@ -106,9 +108,12 @@ def _read(data: bytes) -> _Proof:
         raise InvalidReceipt(f"the receipt is damaged: {error}") from None
 
 
-def _requests(batch: Batch) -> list[OrderedRequest]:
+def _requests(batch: Batch, committee: bytes, signer: Signer) -> list[OrderedRequest]:
     requests = []
     for bundle in batch.bundles:
+        # A faulty client and a faulty primary together can have an unsigned bundle ordered.
+        if not bundle.is_authentic(committee, signer):
+            continue
         try:
             values = decode_values(bundle.body, bundle.count) if bundle.mode is Mode.EXECUTE else []
         except ValueError:

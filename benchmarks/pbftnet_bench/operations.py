@@ -22,7 +22,7 @@ from pbftnet_bench.harness.load.loops import Load
 from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.settings import DEFAULT_FOLDER
 from pbftnet_bench.harness.workloads import TALLY, by_tag, payload_pool
-lazy from pbftnet_chain import create_key, member_key_path, open_meta, sign_handover
+lazy from pbftnet_chain import create_key, member_key_path, open_meta
 
 _POLL_S = 0.05
 _WARM_UP_S = 2.0
@@ -124,18 +124,13 @@ class Drill:
 
     async def change_members(self, add: int | None = None, remove: int | None = None) -> None:
         """What `pbftnet keygen`, `member` and `node` do."""
-        config, attach, account = self.config, None, ""
-        if config.chain is not None:
-
-            def attach(id: int, successor: pbftnet.Committee) -> bytes:
-                return sign_handover(config, id, successor)
-
-            if add is not None:
-                account = create_key(member_key_path(config, add))
-                async with open_meta(config) as meta:
-                    await meta.chain.fund(account)
+        config, account = self.config, ""
+        if config.chain is not None and add is not None:
+            account = create_key(member_key_path(config, add))
+            async with open_meta(config) as meta:
+                await meta.chain.fund(account)
         member = None if add is None else self._new_member(add, account)
-        _, after = await pbftnet.approve_change(config, Change(member, remove), attach, _PATIENCE_S)
+        _, after = await pbftnet.approve_change(config, Change(member, remove), _PATIENCE_S)
         assert after is not None
         pbftnet.advance_config(after)
         self.config = after

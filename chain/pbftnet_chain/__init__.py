@@ -11,7 +11,7 @@ sys.setrecursionlimit(_recursion_limit)
 
 # ruff: noqa: E402
 from pbftnet_chain.access import discover, open_meta, open_store
-from pbftnet_chain.anchoring import anchor, sign_handover, vet_approval
+from pbftnet_chain.anchoring import anchor, vet_approval
 from pbftnet_chain.contracts.eip712 import Award, Settlement
 from pbftnet_chain.contracts.meta import ChainView, Meta, ModelRecord, Reputation, Role
 from pbftnet_chain.contracts.rounds import (
@@ -105,7 +105,6 @@ __all__ = [
     "read_model_file",
     "read_task_file",
     "recover",
-    "sign_handover",
     "store_at",
     "to_fixed",
     "vet_approval",

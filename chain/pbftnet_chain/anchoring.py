@@ -31,6 +31,7 @@ async def anchor(node: Node) -> None:
     changed = asyncio.Event()
     async with open_meta(node.config) as meta, asyncio.TaskGroup() as tasks:
         tasks.create_task(_watch(node, changed))
+        tasks.create_task(_sign_locked_changes(node, key))
         complaint = None
         while True:
             changed.clear()
@@ -59,6 +60,23 @@ async def _watch(node: Node, changed: asyncio.Event) -> None:
                 if not isinstance(event, Executed):
                     changed.set()
         await asyncio.sleep(1)
+
+
+async def _sign_locked_changes(node: Node, key: ChainKey) -> None:
+    """The committee is bound to a locked change, so no signature can lead the chain elsewhere."""
+    deployed, complaint = _deployed(node.config), None
+    while True:
+        change, committee = await node.locked_change()
+        try:
+            if node.id in committee.by_id:
+                signature = key.sign(_digest(deployed, change.successor(committee)))
+                await node.client.approve(change, signature, epoch=committee.epoch)
+        except PbftnetError as error:
+            # A member that has yet to execute the lock declines, so one failure is no news.
+            if str(error) == complaint:
+                logger.warning("this node's signature of a change of members is refused: %s", error)
+            complaint = str(error)
+        await asyncio.sleep(node.config.timeout)
 
 
 async def _catch_up(node: Node, meta: Meta, key: ChainKey) -> None:
@@ -108,18 +126,16 @@ def _as_signed(handover: Handover, seated: Committee, meta: Meta) -> Sequence[Me
     )
 
 
-def sign_handover(config: Config, member_id: int, successor: Committee) -> bytes:
-    """The attachment for `client.approve`: this member's consent, for the meta contract."""
-    return load_member_key(config, member_id).sign(_digest(_deployed(config), successor))
-
-
 def vet_approval(config: Config) -> Callable[[Committee, Member, bytes], Awaitable[bool]]:
     """For `pbftnet.serve`: lets through only approvals that the meta contract will accept."""
     deployed = _deployed(config)
 
     async def vet(successor: Committee, member: Member, attachment: bytes) -> bool:
         try:
-            signer = recover(_digest(deployed, successor), attachment)
+            digest = _digest(deployed, successor)
+            if not attachment:
+                return True
+            signer = recover(digest, attachment)
         except ConfigError:
             return False
         return signer is not None and signer.lower() == member.account.lower()

@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from pbftnet import Config
-
 DEFAULT_CONFIG = Path("pbftnet.toml")
 
 ConfigOption = Annotated[Path, typer.Option("--config", help="The committee file.")]
@@ -18,8 +16,3 @@ ClientKeyOption = Annotated[
     str | None, typer.Option("--key", help="A client's name, or a key file.")
 ]
 TimeoutOption = Annotated[float, typer.Option(min=0, help="Seconds to wait for the committee.")]
-
-
-def is_on_chain(config: Config) -> bool:
-    """Only then does a command pay for importing `pbftnet_chain`."""
-    return config.chain is not None and "meta" in config.chain

@@ -1,7 +1,7 @@
 """An operator's side of a change of members or clients, and the committee file after it."""
 
 import asyncio
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import replace
 
 from pbftnet.admin.bootstrap import local_members
@@ -9,39 +9,37 @@ from pbftnet.admin.status import CommitteeStatus, survey
 from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, connect
 from pbftnet.config.file import Config
 from pbftnet.errors import OutcomeUnknown, PbftnetError, Refused
-from pbftnet.protocol.execution.membership import Approval, Change
-from pbftnet.protocol.wire.committee import Committee
-
-Attach = Callable[[int, Committee], bytes]
-"""Takes the approving member's id and the next committee, and gives the attachment."""
+from pbftnet.protocol.execution.changes import Approval, Change
+from pbftnet.protocol.wire.committee import Committee, Member
 
 _POLL_S = 0.02
 _PATIENCE_S = 5.0
+_CAUGHT_UP_SLOTS = 1000
+"""About what a busy committee orders between two heartbeats."""
 
 
 async def approve_change(
-    config: Config, change: Change, attach: Attach | None = None, timeout: float = DEFAULT_TIMEOUT_S
+    config: Config, change: Change, timeout: float = DEFAULT_TIMEOUT_S
 ) -> tuple[Approval, Config | None]:
     """Approve with each member's key in this folder, until there are enough approvals.
 
     Once the change is in force, also gives the committee file as it should then be, unless the
     only key here is the one that was removed. Nothing is written.
     """
-    ids = sorted(local_members(config), key=lambda id: (id != change.remove, id))
+    ids = [id for id in local_members(config) if id in config.committee.by_id]
+    if not ids:
+        raise Refused("only members approve changes, and this folder holds only observers' keys")
+    ids.sort(key=lambda id: (id != change.remove, id))
     async with connect(config, config.node_key_path(ids[-1])) as observer:
         before = await survey(observer, min(timeout, _PATIENCE_S))
         committee = before.committee
         approval = Approval((), committee.quorum, done=True)
         if not _has_newcomer(committee, change):
             _check_liveness(before, change)
+            _check_readiness(before, change)
             for id in _still_members(ids, committee):
-                attachment = b""
-                if attach is not None and change.changes_members:
-                    attachment = attach(id, change.successor(committee))
                 async with connect(config, config.node_key_path(id)) as client:
-                    approval = await client.approve(
-                        change, attachment, timeout, epoch=committee.epoch
-                    )
+                    approval = await client.approve(change, timeout=timeout, epoch=committee.epoch)
                 if approval.done:
                     break
         if not approval.done or ids == [change.remove]:
@@ -59,8 +57,20 @@ def current_config(config: Config, found: CommitteeStatus) -> Config:
         )
     # Nodes that start in epoch 0 must all start from the founding clients.
     clients = clients if committee.epoch else config.clients
-    listen = {id: address for id, address in config.listen.items() if id in committee.by_id}
-    return replace(config, committee=committee, clients=clients, listen=listen)
+    observers = tuple(observers_of(found))
+    ids = {*committee.by_id, *(each.id for each in observers)}
+    listen = {id: address for id, address in config.listen.items() if id in ids}
+    return replace(config, committee=committee, clients=clients, observers=observers, listen=listen)
+
+
+def observers_of(found: CommitteeStatus) -> dict[Member, int | None]:
+    """Those that f+1 members list, each with how far f+1 have seen it execute, if they have."""
+    f, seen = found.committee.f, defaultdict(list)
+    for report in found.reports.values():
+        for observer, executed in dict(report.observers).items():
+            seen[observer].append(-1 if executed is None else executed)
+    heights = {each: sorted(at, reverse=True)[f] for each, at in seen.items() if len(at) > f}
+    return {each: None if at < 0 else at for each, at in heights.items()}
 
 
 def _has_newcomer(committee: Committee, change: Change) -> bool:
@@ -89,6 +99,32 @@ def _check_liveness(found: CommitteeStatus, change: Change) -> None:
         )
 
 
+def _check_readiness(found: CommitteeStatus, change: Change) -> None:
+    observers = observers_of(found)
+    if change.add is not None and change.add in observers:
+        executed = observers[change.add]
+        if executed is None or executed + _CAUGHT_UP_SLOTS < found.executed:
+            state = "not connected" if executed is None else f"at {executed} of {found.executed}"
+            raise Refused(f"observer {change.add.id} is {state}. Let it catch up first.")
+    if change.version is not None:
+        reports = found.voters.values()
+        agreed = max(_agreed_version(found), 1)
+        ready = sum(
+            each.code_versions[0] <= change.version <= each.code_versions[1] for each in reports
+        )
+        # The next version may be installed after the switch. A further one is probably a slip.
+        if change.version > agreed + 1 and ready < found.committee.quorum:
+            raise Refused(
+                f"the committee is at version {agreed}, and only {ready} of its nodes have the "
+                f"code of version {change.version}. Install that, or go one version at a time."
+            )
+
+
+def _agreed_version(found: CommitteeStatus) -> int:
+    versions = sorted((report.version for report in found.reports.values()), reverse=True)
+    return versions[found.committee.f] if len(versions) > found.committee.f else 0
+
+
 async def _config_after(observer: Client, change: Change, timeout: float) -> Config:
     try:
         async with asyncio.timeout(timeout):
@@ -96,8 +132,8 @@ async def _config_after(observer: Client, change: Change, timeout: float) -> Con
                 await asyncio.sleep(_POLL_S)
     except TimeoutError:
         raise OutcomeUnknown(
-            "the change is approved, but was not seen to take effect. See `pbftnet status`, and "
-            "then run `pbftnet member update`."
+            "the change is approved, but was not seen to take effect. On a chain, the nodes must "
+            "sign it first. See `pbftnet status` and their logs, then run `pbftnet member update`."
         ) from None
     return current_config(observer.config, found)
 
@@ -106,6 +142,12 @@ def _shows(found: CommitteeStatus, change: Change) -> bool:
     members, clients = found.committee.by_id, found.clients
     if clients is None or change.remove in members:
         return False
+    if change.version is not None:
+        return _agreed_version(found) >= change.version
+    if change.changes_observers:
+        observers = observers_of(found)
+        has_left = all(each.id != change.remove_observer for each in observers)
+        return has_left and (change.add_observer is None or change.add_observer in observers)
     if change.add_client is not None:
         return change.add_client in clients.items()
     return change.remove_client not in clients and (change.add is None or change.add.id in members)

@@ -17,7 +17,7 @@ from pbftnet.client.coalescing import Coalescer
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.errors import PbftnetError
 from pbftnet.keys import Key
-from pbftnet.protocol.execution.membership import Approval, Change
+from pbftnet.protocol.execution.changes import Approval, Change
 from pbftnet.protocol.wire.committee import Committee
 from pbftnet.protocol.wire.messages import Report
 

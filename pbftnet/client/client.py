@@ -15,12 +15,12 @@ from pbftnet.client.order import SubmissionQueue
 from pbftnet.config.address_book import locate
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.config.key_files import chosen_key
-from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, TooLarge
+from pbftnet.errors import NotEndorsed, OutcomeUnknown, PbftnetError, Refused, TooLarge
 from pbftnet.keys import Key, signer_of
 from pbftnet.p2p import Host, Overloaded, Stream
 from pbftnet.p2p.redial import Links
 from pbftnet.protocol.client.core import ClientCore
-from pbftnet.protocol.execution.membership import Approval, Change, Consent
+from pbftnet.protocol.execution.changes import Approval, Change, Consent
 from pbftnet.protocol.execution.request_types import new_request_encoder
 from pbftnet.protocol.limits import MAX_NAME_LENGTH, MAX_VALUE_BYTES, MIB, Limits
 from pbftnet.protocol.wire.bundles import Mode
@@ -32,6 +32,7 @@ from pbftnet.protocol.wire.messages import (
     AskReport,
     Reply,
     Report,
+    VouchedReply,
     decode_to_client,
 )
 
@@ -46,6 +47,7 @@ class Client:
 
     def __init__(self, config: Config, key: Key) -> None:
         self.config = config
+        self._public_key = key.public_key
         self._loop = asyncio.get_running_loop()
         limits = Limits(timeout_s=config.timeout)
         self._core = ClientCore(config.committee, signer_of(key), secrets.token_bytes(16), limits)
@@ -116,14 +118,19 @@ class Client:
         *,
         epoch: int | None = None,
     ) -> Approval:
-        """Approve, with a member's key, a change of members or clients. A quorum makes it so.
+        """Approve, with a member's key, a change of members, clients or version. A quorum makes it.
 
         `epoch` is the one that `attachment` was made in; by default, the present one.
         """
         if epoch is None:
             await self.status()
             epoch = self._core.committee.epoch
-        consent = msgspec.to_builtins(Consent(epoch, change, attachment), builtin_types=[bytes])
+        if self._public_key not in self._core.committee.by_key:
+            raise Refused("only a member's key can approve a change")
+        locks = self.config.is_on_chain and change.changes_members and not attachment
+        consent = msgspec.to_builtins(
+            Consent(epoch, change, attachment, locks), builtin_types=[bytes]
+        )
         approvals, needed, done = await self._submit_endorsed(
             self._encoded(consent), Mode.APPROVE, timeout, None, in_order=False
         )
@@ -286,6 +293,7 @@ class Client:
 
     def _drain(self) -> None:
         core = self._core
+        may_flush = bool(core.finished or core.queries)
         if core.messages:
             messages, core.messages = core.messages, []
             touched = set()
@@ -301,8 +309,8 @@ class Client:
             for futures, results in core.finished:
                 settle(futures, results)
             core.finished.clear()
-            if core.queued or core.queries:
-                self._flush_soon()
+        if (core.queued or core.queries) and may_flush:
+            self._flush_soon()
         while core.endorsed:
             futures, certificate = core.endorsed.pop()
             for future in futures:
@@ -321,7 +329,7 @@ class Client:
             message = decode_to_client(data)
             core.receive(id, message, time())
             self._drain()
-            if isinstance(message, Reply | Answer):
+            if isinstance(message, VouchedReply | Reply | Answer):
                 return
             if isinstance(message, Report):
                 for reports in self._reports:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pbftnet.errors import ApplicationError, NotEndorsed, OutcomeUnknown, Refused
-from pbftnet.protocol.wire.messages import Cause, Failure, Results
+from pbftnet.errors import NotEndorsed, OutcomeUnknown, Refused
+from pbftnet.protocol.wire.messages import Cause, Failure, Results, error_of
 from pbftnet.protocol.wire.values import decode_value
 
 Future = asyncio.Future[Any]
@@ -95,7 +95,5 @@ def settle(futures: list[Future], results: Results | None) -> None:
 
 
 def _error_of(failure: Failure) -> Exception:
-    if failure.cause is Cause.RAISED:
-        return ApplicationError(failure.detail, decode_value(failure.data))
-    kinds = {Cause.NOT_ENDORSED: NotEndorsed, Cause.STALE_ENDORSEMENT: StaleEndorsement}
-    return kinds.get(failure.cause, Refused)(failure.detail)
+    is_stale = failure.cause is Cause.STALE_ENDORSEMENT
+    return StaleEndorsement(failure.detail) if is_stale else error_of(failure)

@@ -45,6 +45,11 @@ class Config:
     def folder(self) -> Path:
         return self.path.parent
 
+    @property
+    def is_on_chain(self) -> bool:
+        """Whether a meta contract mirrors this committee."""
+        return self.chain is not None and "meta" in self.chain
+
     def node_key_path(self, id: int) -> Path:
         return self.folder / "keys" / f"node-{id}.key"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pbftnet.config.file import Config
 from pbftnet.errors import ConfigError
-from pbftnet.protocol.execution.membership import is_client_name
+from pbftnet.protocol.execution.changes import is_client_name
 
 
 def chosen_key(config: Config, key: str | os.PathLike[str] | None) -> Path:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from pbftnet.errors import ConfigError
 from pbftnet.p2p.addresses import parse_address
-from pbftnet.protocol.execution.membership import CLIENT_NAME_RULE, is_client_name
+from pbftnet.protocol.execution.changes import CLIENT_NAME_RULE, is_client_name
 from pbftnet.protocol.wire.committee import MAX_MEMBERS, Member
 
 FORMAT = 1

@@ -23,6 +23,7 @@ from pbftnet.node.preflight import NameNotReady, leads_elsewhere
 from pbftnet.node.validation import VetApproval
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.p2p.sockets import bind
+from pbftnet.protocol.driver import Driver
 from pbftnet.protocol.execution.application import Application
 from pbftnet.protocol.limits import MIB
 from pbftnet.signals import until_signalled
@@ -62,6 +63,7 @@ class Daemon:
     vet_approval: VetApproval | None = None
     metrics: str | None = DEFAULT_METRICS
     """HOST:PORT for metrics and the health check, where port 0 takes a free one; None for none."""
+    driver_class: Callable[..., Driver] = Driver
 
     def run(self) -> None:
         """Take over this process until SIGTERM or SIGINT."""
@@ -103,8 +105,14 @@ class Daemon:
 
     async def _serve_once(self, metrics: MetricsServer) -> None:
         app = self.new_app()
-        companions = [*self.beside, *([app.run] if hasattr(app, "run") else [])]
-        async with serve(self.config, id=self.id, app=app, vet_approval=self.vet_approval) as node:
+        companions = [*self.beside, app.run]
+        async with serve(
+            self.config,
+            id=self.id,
+            app=app,
+            vet_approval=self.vet_approval,
+            driver_class=self.driver_class,
+        ) as node:
             with metrics.watch(node):
                 async with asyncio.TaskGroup() as tasks:
                     for companion in companions:

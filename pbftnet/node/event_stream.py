@@ -5,33 +5,32 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from pbftnet.errors import Compacted
-from pbftnet.protocol.driver import Driver
 from pbftnet.protocol.events import Event, Executed, Milestone, Restored
+from pbftnet.protocol.wire.bundles import NULL_BATCH
+from pbftnet.protocol.wire.records import Archive
 
 _KEPT_MILESTONES = 1024
 
 
 class EventStream:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, archive: Archive, executed: int) -> None:
+        self._archive = archive
         self._milestones: deque[tuple[int, Milestone]] = deque(maxlen=_KEPT_MILESTONES)
         """Each with the last sequence number executed before it."""
         self._recorded = 0
-        self._announced = 0
+        self._announced = executed
         self._changed = asyncio.Event()
         self._is_closed = False
 
-    def record(self, milestone: Milestone) -> None:
-        at = (
-            milestone.sequence if isinstance(milestone, Restored) else self._driver.backlog.executed
-        )
+    def record(self, milestone: Milestone, executed: int) -> None:
+        at = milestone.sequence if isinstance(milestone, Restored) else executed
         self._milestones.append((at, milestone))
         self._recorded += 1
         self._changed.set()
 
-    def announce(self) -> None:
-        if self._announced != self._driver.backlog.executed:
-            self._announced = self._driver.backlog.executed
+    def announce(self, executed: int) -> None:
+        if self._announced != executed:
+            self._announced = executed
             self._changed.set()
 
     def close(self) -> None:
@@ -41,7 +40,6 @@ class EventStream:
     def read(self, since: int | None) -> AsyncIterator[Event]:
         if since is not None and since < 0:
             raise ValueError("since is a sequence number, or 0 for the whole history")
-        self.announce()
         return self._read(self._announced if since is None else since, self._recorded)
 
     async def _read(self, sequence: int, seen: int) -> AsyncIterator[Event]:
@@ -69,6 +67,8 @@ class EventStream:
                 await self._changed.wait()
 
     def _batch(self, sequence: int) -> Executed | None:
-        decided = self._driver.archive.decision(sequence)
-        batch = decided and self._driver.backlog.batch(sequence, decided.certificate.digest)
-        return Executed(decided, batch) if decided and batch else None
+        if (decided := self._archive.decision(sequence)) is None:
+            return None
+        digest = decided.certificate.digest
+        batch = NULL_BATCH if digest == NULL_BATCH.digest else self._archive.batch(sequence, digest)
+        return Executed(decided, batch) if batch else None

@@ -1,6 +1,7 @@
 """What a node says through `logging` about what its replica does."""
 
 import logging
+import re
 import time
 
 from pbftnet.protocol.events import EpochStarted, Milestone, Restored, ViewEntered
@@ -12,6 +13,7 @@ class NodeLog:
     def __init__(self, id: int) -> None:
         self._id = id
         self._quiet_until = 0.0
+        self._problems: set[str] = set()
 
     def milestone(self, milestone: Milestone) -> None:
         if isinstance(milestone, ViewEntered):
@@ -32,6 +34,16 @@ class NodeLog:
                 "node %d has proof that node %d signed conflicting votes in view %d at sequence %d",
                 *(self._id, milestone.member, milestone.view, milestone.sequence),
             )
+
+    def problems(self, problems: tuple[str, ...]) -> None:
+        """Each once, although its figures change while it lasts."""
+        kinds = {re.sub("[0-9]+", "", each): each for each in problems}
+        for kind, problem in kinds.items():
+            if kind not in self._problems:
+                log.warning("node %d: %s", self._id, problem)
+        if self._problems and not kinds:
+            log.info("node %d is well again", self._id)
+        self._problems = set(kinds)
 
     def exception(self, error: Exception) -> None:
         """At most one traceback a second, since any client can cause them."""

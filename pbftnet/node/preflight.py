@@ -8,9 +8,9 @@ from pbftnet.errors import ConfigError, DiskFull, PbftnetError, StorageError
 from pbftnet.files import shortage
 from pbftnet.keys import Key
 from pbftnet.p2p.addresses import parse_address
-from pbftnet.protocol.driver import Driver
-from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.application import Application, versions_of
 from pbftnet.protocol.execution.snapshots import application_pieces
+from pbftnet.protocol.status import ReplicaStatus
 
 
 class NameNotReady(PbftnetError):
@@ -42,16 +42,22 @@ def load_node_key(config: Config, id: int) -> Key:
 def check_application(app: Application) -> None:
     if not isinstance(app, Application):
         raise ConfigError(f"app must be an instance of a pbftnet.Application subclass, not {app!r}")
+    declared = (app.version, 1 if app.oldest_version is None else app.oldest_version)
+    if not all(type(each) is int and 0 < each < 2**31 for each in declared) or not versions_of(app):
+        raise ConfigError(
+            f"{type(app).__name__}.version and oldest_version must be whole numbers from 1 up, "
+            "with oldest_version no higher than version."
+        )
     # Otherwise a state that is not a value would stop every node at its first snapshot.
     next(application_pieces(app)[1], None)
 
 
-def check_origin(config: Config, driver: Driver) -> None:
-    listed, origin = config.committee, driver.origin.committee
-    known = driver.epochs.notaries.get(listed.epoch)
-    if listed.id != origin.id or (known and known.committee.by_key.keys() != listed.by_key.keys()):
+def check_origin(config: Config, status: ReplicaStatus) -> None:
+    listed, origin = config.committee, status.origin.committee
+    known = status.committees.get(listed.epoch)
+    if listed.id != origin.id or (known and known.by_key.keys() != listed.by_key.keys()):
         raise ConfigError(
-            f"{config.path} names another committee than {config.data_path(driver.id)} belongs "
+            f"{config.path} names another committee than {config.data_path(status.id)} belongs "
             "to. Restore the file; members change with `pbftnet member`."
         )
 

@@ -9,7 +9,8 @@ lazy from pbftnet.p2p.dialer import (
     WrongPeer,
 )
 lazy from pbftnet.p2p.host import Host, nobody
-lazy from pbftnet.p2p.stream import MAX_BUFFERED_BYTES, MAX_MESSAGE_BYTES, Stream
+lazy from pbftnet.p2p.stream import MAX_BUFFERED_BYTES, Stream
+lazy from pbftnet.protocol.limits import MAX_MESSAGE_BYTES
 
 __all__ = [
     "MAX_BUFFERED_BYTES",

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pbftnet.errors import ProtocolError
 from pbftnet.p2p.framing import MessageReader, length_prefix
 from pbftnet.p2p.yamux import Channel
+from pbftnet.protocol.limits import MAX_MESSAGE_BYTES
 
-MAX_MESSAGE_BYTES = 40 << 20
 MAX_BUFFERED_BYTES = 64 << 20
 MAX_HELD_BYTES_PER_KEY = 512 << 20
 WINDOW_BYTES = 16 << 20

@@ -1,377 +1,402 @@
-"""One whole replica, across epochs and restarts. The daemon and the simulator both run this.
+"""The one door to a replica. The daemon, the simulator and the benchmark use nothing else.
 
-Feed it messages, ticks and link changes; call `advance`; then send what its outbox holds, and sync
-the archive if the outbox awaits that.
+driver = Driver(...)
+while driver.replay(): ...
+driver.tick(now, wall_s)            # and any other input
+output = driver.take_output(now)    # send its messages; sync the archive if it awaits that
 """
 
-from pbftnet.errors import ProtocolError
-from pbftnet.protocol.applier import Applier
-from pbftnet.protocol.consensus.backlog import Backlog
-from pbftnet.protocol.consensus.catch_up import CatchUp, serve
-from pbftnet.protocol.consensus.checkpoints import DivergenceCheck
-from pbftnet.protocol.consensus.consensus import Consensus
-from pbftnet.protocol.consensus.equivocation import Equivocations
-from pbftnet.protocol.consensus.mempool import Mempool
-from pbftnet.protocol.consensus.peers import Peers
-from pbftnet.protocol.events import EpochStarted, Restored
-from pbftnet.protocol.execution.application import Application
-from pbftnet.protocol.execution.endorsement import Endorser, Validation
-from pbftnet.protocol.execution.executor import Executor
-from pbftnet.protocol.execution.reads import Reads
-from pbftnet.protocol.execution.sessions import Standing
-from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.outbox import Outbox
-from pbftnet.protocol.wire import messages as m
-from pbftnet.protocol.wire.bundles import Bundle, Caller
-from pbftnet.protocol.wire.certificates import Signer, Vote
-from pbftnet.protocol.wire.encoding import Wire
-from pbftnet.protocol.wire.epochs import Epochs
-from pbftnet.protocol.wire.records import Archive, LogRecord, Origin
+from collections.abc import Callable
 
-_SWEEP_TIMEOUTS = 10
+from pbftnet.errors import ProtocolError
+from pbftnet.protocol import health
+from pbftnet.protocol.consensus.catch_up import serve
+from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.heartbeat import Heartbeat
+from pbftnet.protocol.limits import Limits
+from pbftnet.protocol.outbox import NewKeys, Output, Validation
+from pbftnet.protocol.replica import Replica
+from pbftnet.protocol.serving.callers import USELESS_BYTES
+from pbftnet.protocol.status import ReplicaStatus
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Batch, Bundle, Caller, Mode
+from pbftnet.protocol.wire.certificates import Signer, Vote
+from pbftnet.protocol.wire.encoding import Wire, digest_of
+from pbftnet.protocol.wire.records import Archive, Origin
+from pbftnet.protocol.wire.values import join_values
+
+_TURN_S = 0.02
+"""Execution gives way after this long, so that votes and heartbeats are not starved."""
 
 
 class Driver:
     def __init__(
         self,
+        id: int,
         origin: Origin,
         signer: Signer,
         app: Application,
         archive: Archive,
         limits: Limits,
-        votes: bool,
+        may_vote: bool,
+        stopwatch: Callable[[], float],
     ) -> None:
-        """`origin` is the committee file; `votes` is False if the data folder was lost."""
-        records = archive.recover()
-        origins = {each.committee.epoch: each for each in records if isinstance(each, Origin)}
-        is_untouched = all(isinstance(r, Origin) for r in records) and not archive.has_decision(1)
-        if is_untouched and origins.keys() == {origin.committee.epoch} == {0}:
-            # It has promised nothing, so a founder that was given the wrong file may have another.
-            origins, records = {}, []
-        self.origin = next(iter(origins.values()), origin)
-        self.id = origin.committee.by_key[signer.public_key].id
-        self.limits = limits
-        self.archive = archive
-        self.outbox = outbox = Outbox(archive)
-        self.epochs = Epochs(self.origin.committee, signer)
-        self.executor = Executor(app, self.origin, signer, limits, outbox)
-        self.backlog = Backlog(archive, limits)
-        self.mempool = Mempool(origin.committee.id, signer, self.executor, limits)
-        self.peers = Peers(self.id, limits)
-        self.equivocations = Equivocations(outbox)
-        self.endorser = Endorser(limits, outbox)
-        self.reads = Reads(self.executor, limits, outbox)
-        self._votes = votes
-        self._divergence = DivergenceCheck(limits)
-        self._catch_up = CatchUp(self.epochs, self.backlog, archive, limits, outbox)
-        self._applier = Applier(
-            self.executor, self.backlog, self.mempool, archive, limits, self._on_own_checkpoint
-        )
-        self._callers: dict[Caller, int] = {}
-        """Each connected session, with the last sequence number that it was told of."""
+        """`origin` is the committee file, and `may_vote` is False if the data folder was lost.
+
+        `stopwatch` measures work in seconds. It decides when things are done, never what.
+        """
+        self._replica = Replica(id, origin, signer, app, archive, limits, may_vote, stopwatch)
+        self._heartbeat = Heartbeat(self._replica)
+        self._signer = signer
+        self._limits = limits
+        self._stopwatch = stopwatch
         self._wall_offset_s = self._ticked_at = self._proposed_at = 0.0
-        self._noticed_at = self._swept_at = 0.0
-        self._noticed_view = (0, 0)
+        self._announced_at = self._swept_at = self._asked_at = 0.0
+        self._rested_s = self._stalled_s = 0.0
+        self._ticked_sequence = 0
+        self._announced_view = (0, 0)
         self._fetches: dict[int, m.Fetch | m.FetchChunk] = {}
-        self._needs_review = self._needs_poll = self._has_ready_reads = False
-        self._recover(origin, records, is_new=not origins)
+        self._needs_poll = self._is_tick_due = False
+
+    # Starting and stopping
+
+    def replay(self) -> bool:
+        """Take a step through the log. Call it until it gives False, before anything else."""
+        replica = self._replica
+        has_more = replica.applier.replay()
+        replica.outbox.messages.clear()
+        replica.outbox.news.clear()
+        if not has_more:
+            replica.outbox.counters.clear()
+            replica.divergence.on_replayed()
+            replica.outbox.news.append(NewKeys())
+        return has_more
+
+    def resign(self) -> None:
+        """Ask to be replaced whenever this replica is the primary."""
+        self._replica.consensus.resigning = self._replica.needs_review = True
+
+    def save(self) -> None:
+        """Keep the state at a clean stop. Sync the archive afterwards."""
+        self._replica.applier.save()
 
     # Input
 
     def tick(self, now: float, wall_s: float) -> None:
         """Call first, then every `limits.tick_s`. `now` is monotonic, and `wall_s` the date."""
-        limits = self.limits
+        replica, limits = self._replica, self._limits
+        applier, consensus, executed = replica.applier, replica.consensus, replica.backlog.executed
         # Time in which this process did not run says nothing about the primary.
         elapsed = min(now - self._ticked_at, 2 * limits.tick_s)
         self._ticked_at, self._wall_offset_s = now, wall_s - now
+        due_ms = replica.executor.tick_due_ms
+        self._is_tick_due = due_ms is not None and wall_s * 1000 >= due_ms
+        executing_s = max(applier.busy_s, elapsed if applier.is_behind else 0.0)
+        applier.busy_s = 0.0
         # A primary can keep every backup a few batches behind, so that much excuses nothing.
-        is_behind = self.backlog.executed + limits.window < self.consensus.ordering.decided
-        self.consensus.tick(elapsed, is_behind or not self._is_current or self._applier.is_busy)
-        self._needs_review = self._needs_poll = True
-        if now >= self._noticed_at + limits.timeout_s:
-            self._noticed_at = now
-            for caller, told in self._callers.items():
-                if self.backlog.executed - told >= limits.checkpoint_interval:
-                    self._notify(caller)
-        if now >= self._swept_at + _SWEEP_TIMEOUTS * limits.timeout_s:
+        can_judge = replica.is_current and executed + limits.window >= consensus.ordering.decided
+        due_tick = due_ms if self._is_tick_due else None
+        consensus.tick(elapsed, executing_s if can_judge else None, due_tick)
+        consensus.ordering.release_commits(now)
+
+        has_moved, self._ticked_sequence = executed != self._ticked_sequence, executed
+        has_work = consensus.ordering.in_flight or replica.mempool.has_due or self._is_tick_due
+        is_stalled = has_work and not (has_moved or applier.is_behind)
+        self._stalled_s = self._stalled_s + elapsed if is_stalled else 0.0
+        self._rested_s = 0.0 if has_moved or applier.is_behind else self._rested_s + elapsed
+        if applier.can_execute and applier.snapshots.writer is None:
+            applier.checks.on_rest(self._rested_s)
+        replica.needs_review = self._needs_poll = replica.callers.watches.has_news = True
+        if now >= self._announced_at + limits.timeout_s:
+            self._announced_at = now
+            replica.callers.announce(replica.position, limits.checkpoint_interval)
+            replica.callers.replies.sweep()
+        if now >= self._swept_at + limits.sweep_interval_s:
             self._swept_at = now
-            self.mempool.sweep()
+            replica.mempool.sweep()
 
     def on_link(self, peer: int, connected: bool, now: float) -> None:
-        self.peers.on_link(peer, connected)
-        self._needs_review = True
+        replica = self._replica
+        replica.peers.on_link(peer, connected)
+        replica.needs_review = True
         if not connected:
-            self._catch_up.heights.pop(peer, None)
-        elif peer in self.peers.by_id:
-            self.consensus.send_status(peer, now)
+            replica.catch_up.heights.pop(peer, None)
+        elif peer in replica.peers.nodes:
+            self._heartbeat.send(peer, now, now + self._wall_offset_s)
 
     def from_peer(self, sender: int, message: m.PeerMessage, now: float) -> None:
         """Raises ProtocolError where the sender is faulty. Its stream should then be closed."""
-        if isinstance(message, m.Status):
-            self._on_status(sender, message, now)
-        elif sender not in self.peers.by_id:
-            return
-        elif isinstance(message, Vote | m.PrePrepare):
+        replica, wall_s = self._replica, now + self._wall_offset_s
+        if sender in replica.peers.members and isinstance(message, Vote | m.PrePrepare):
             vote = message.prepare if isinstance(message, m.PrePrepare) else message
             if vote.signer != sender and not isinstance(vote, m.NewView):
                 raise ProtocolError("a vote came from another member than its signer")
-            if vote.epoch == self.epochs.current.epoch:
-                self._on_vote(message, now)
+            if vote.epoch == replica.epochs.current.epoch:
+                replica.on_vote(message, now, wall_s)
+        elif isinstance(message, m.Status):
+            self._heartbeat.on_status(sender, message, now, wall_s)
+            self._needs_poll = True
+            if message.wants_snapshot and sender in replica.peers.nodes:
+                self._ask_for_snapshot(message.executed, now)
         elif isinstance(message, m.StableCheckpoint):
-            if message.certificate.epoch == self.epochs.current.epoch:
-                if not self.epochs.trusts(message):
-                    raise ProtocolError("a checkpoint is not backed by its certificate")
-                self._on_stable(message)
-        elif isinstance(message, m.Forward):
-            if self.consensus.ordering.primary == self.id:
-                self.mempool.add_forwarded(sender, message.bundle)
-        elif isinstance(message, m.EquivocationProof):
-            self.consensus.ordering.on_evidence(message)
-        else:
-            self._on_catch_up(sender, message, now)
+            replica.on_stable(message)
+        elif isinstance(message, m.Fetch | m.FetchChunk):
+            if sender in replica.peers.nodes:
+                # Only a peer's latest is served, since a few bytes ask for megabytes.
+                self._fetches[sender] = message
+        elif sender in replica.peers.members:
+            self._from_member(sender, message, now)
+
+    def from_stranger(self, proof: m.StableCheckpoint) -> None:
+        """Members that this replica has not heard of can prove themselves. Raises ProtocolError."""
+        if self._replica.epochs.lacks(proof):
+            self._replica.on_stable(proof)
 
     def on_open(self, caller: Caller, opening: m.Open) -> None:
-        self.mempool.tag_keys[caller] = opening.tag_key
-        for proof in self.epochs.proofs_since(opening.epoch):
-            self.outbox.send(caller, proof)
-        self._notify(caller)
+        replica = self._replica
+        for proof in replica.epochs.proofs_since(opening.epoch):
+            replica.outbox.send(caller, proof)
+        replica.callers.open(caller, opening, replica.position)
 
     def on_close(self, caller: Caller) -> None:
-        self._callers.pop(caller, None)
-        self.mempool.tag_keys.pop(caller, None)
+        self._replica.callers.close(caller)
 
-    def from_client(self, caller: Caller, message: Bundle | m.Query | m.Endorse) -> bool:
-        """Returns False if the message was of no use, so that a flood can be slowed."""
-        if self.executor.name_of(caller[0]) is None:
-            return False
+    def from_client(self, caller: Caller, message: m.Call) -> int:
+        """Returns the bytes to charge the client for, beyond the time that this call took."""
+        replica = self._replica
+        consensus, callers = replica.consensus, replica.callers
+        if replica.executor.name_of(caller[0]) is None:
+            return USELESS_BYTES
         if isinstance(message, Bundle):
-            if message.caller != caller:
-                raise ProtocolError("a bundle came from another session than its own")
-            if self.executor.sessions.standing(message) is not Standing.PAST:
-                return self.mempool.add(message)
-            for reply in self.executor.sessions.replies_to(message):
-                self.outbox.send(caller, reply)
-            return False
-        if self.consensus.votes:
-            if isinstance(message, m.Query):
-                self.reads.add(caller, message, self.consensus.ordering.commit_mark)
-            else:
-                self.endorser.on_request(self.epochs.notary, caller, message)
-        return True
+            return callers.on_bundle(caller, message, replica.may_serve)
+        if isinstance(message, m.Watch):
+            callers.watches.on_watch(caller, message)
+        elif isinstance(message, m.Fetch | m.FetchChunk):
+            if caller[0] not in consensus.committee.by_key:
+                raise ProtocolError("only a member's key may fetch the log")
+            replica.outbox.send(caller, self._serve(message))
+            return self._limits.chunk_bytes
+        elif not consensus.may_vote:
+            return USELESS_BYTES
+        elif isinstance(message, m.Query):
+            callers.reads.add(caller, message, consensus.ordering.vote_mark)
+        else:
+            callers.endorser.on_request(replica.epochs.notary, caller, message)
+        return 0
 
     def validated(self, job: Validation, passed: bool) -> None:
-        self.endorser.on_validated(
-            self.epochs.notary if self.consensus.votes else None, job, passed
-        )
-
-    def resign(self) -> None:
-        """Ask to be replaced whenever this replica is the primary."""
-        self.consensus.resigning = self._needs_review = True
-
-    def admits(self, public_key: bytes) -> bool:
-        return (
-            self.executor.name_of(public_key) is not None
-            or public_key in self.epochs.current.by_key
-        )
+        replica = self._replica
+        notary = replica.epochs.notary if replica.consensus.may_vote else None
+        replica.callers.endorser.on_validated(notary, job, passed)
 
     # Output
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether `advance` has more to do without further input."""
-        return self.outbox.can_release or self._applier.is_busy or self._has_ready_reads
-
-    def advance(self, now: float) -> None:
+    def take_output(self, now: float) -> Output:
         """Do a bounded amount of what the input and the disk have made possible."""
-        outbox = self.outbox
+        replica = self._replica
+        outbox, callers, applier = replica.outbox, replica.callers, replica.applier
         while outbox.can_release:
             self._on_own_promise(outbox.release(), now)
-        budget = self.limits.batch_bytes
-        while budget > 0 and (work := self._applier.step()):
-            budget -= work
-        if self._needs_review:
-            self._needs_review = False
+        if applier.is_busy:
+            self._execute()
+        if replica.needs_review:
             self._review(now)
-        if self.mempool.has_due:
+        if replica.mempool.has_due or self._is_tick_due:
             self._propose(now)
-        self._has_ready_reads = False
-        if self.reads.waiting and self._is_current and self.consensus.votes:
-            self._has_ready_reads = self.reads.answer(self.consensus.ordering.commit_mark)
+        has_more = (callers.reads.has_work or callers.watches.has_news) and self._serve_clients(now)
         while self._fetches:
             peer, fetch = self._fetches.popitem()
-            outbox.send(peer, serve(fetch, self.archive, self.backlog, self.limits))
-        if self._needs_poll and budget > 0:
+            outbox.send(peer, self._serve(fetch))
+        if self._needs_poll and not applier.is_behind:
             self._needs_poll = False
-            self._catch_up.poll(now, self.consensus.suspicion.timeout_s, self._needs_snapshot)
-
-    @property
-    def _is_current(self) -> bool:
-        return self.executor.epoch == self.epochs.current.epoch and self.executor.has_state
-
-    @property
-    def _needs_snapshot(self) -> bool:
-        """Whether some certificate on the way is by a committee that this replica never knew."""
-        between = range(self.executor.epoch, self.epochs.current.epoch)
-        return not self.executor.has_state or any(e not in self.epochs.notaries for e in between)
-
-    def _review(self, now: float) -> None:
-        self.consensus.review(now)
-        ordering = self.consensus.ordering
-        view = (self.epochs.current.epoch, ordering.view)
-        if ordering.active and view != self._noticed_view:
-            self._noticed_view = view
-            for caller in self._callers:
-                self._notify(caller)
-
-    def _notify(self, caller: Caller) -> None:
-        executed = self._callers[caller] = self.backlog.executed
-        position = m.Position(self.epochs.current.epoch, self.consensus.ordering.view, executed)
-        self.outbox.send(caller, position)
-
-    def _propose(self, now: float) -> None:
-        ordering, limits = self.consensus.ordering, self.limits
-        while self.mempool.has_due and ordering.may_propose and self._is_current:
-            # Beside a slot in flight, a small batch costs more than waiting to let it grow.
-            is_ripe = (
-                ordering.in_flight == 0
-                or self.mempool.due_bytes >= limits.batch_bytes // 16
-                or now - self._proposed_at
-                >= max(self.peers.round_trip_s / 4, limits.timeout_s / 25)
+            replica.catch_up.poll(
+                now, replica.consensus.suspicion.timeout_s, replica.needs_snapshot
             )
-            if not is_ripe:
-                return
-            self._proposed_at = now
-            ordering.propose(now + self._wall_offset_s)
 
-    # Consensus
+        is_busy = has_more or outbox.can_release or applier.is_busy
+        return outbox.take(replica.backlog.executed, is_busy)
 
-    def _on_vote(self, message: Wire, now: float) -> None:
-        consensus = self.consensus
-        if isinstance(message, m.Prepare):
-            consensus.ordering.on_prepare(message)
-        elif isinstance(message, m.Commit):
-            consensus.ordering.on_commit(message)
-        elif isinstance(message, m.PrePrepare):
-            consensus.ordering.on_pre_prepare(message, now + self._wall_offset_s)
-        elif isinstance(message, m.Checkpoint):
-            if stable := consensus.checkpoints.on_checkpoint(message):
-                self._on_stable(stable)
-        elif isinstance(message, m.ViewChange):
-            consensus.on_view_change(message)
-            self._needs_review = True
-        elif isinstance(message, m.NewView):
-            consensus.on_new_view(message)
-            self._needs_review = True
+    def admits(self, public_key: bytes) -> bool:
+        replica = self._replica
+        is_client = replica.executor.name_of(public_key) is not None
+        return is_client or self.id_of(public_key) is not None
 
-    def _on_own_promise(self, message: Wire, now: float) -> None:
-        vote = message.prepare if isinstance(message, m.PrePrepare) else message
-        if isinstance(vote, Vote) and vote.epoch == self.epochs.current.epoch:
-            if isinstance(vote, m.NewView):
-                self.consensus.on_own_new_view(vote)
-            else:
-                self._on_vote(vote, now)
+    def id_of(self, public_key: bytes) -> int | None:
+        """That of a member or an observer."""
+        replica = self._replica
+        if member := replica.epochs.current.by_key.get(public_key):
+            return member.id
+        return next((each.id for each in replica.observers if each.public_key == public_key), None)
 
-    def _on_status(self, sender: int, status: m.Status, now: float) -> None:
-        epoch, peer = self.epochs.current.epoch, self.peers.by_id.get(sender)
-        may_resend = peer is None or now >= peer.resend_after
-        if status.epoch < epoch and may_resend:
-            for proof in self.epochs.proofs_since(status.epoch):
-                self.outbox.send(sender, proof)
-        if peer is None:
-            return
-        previous = peer.status
-        self.peers.on_status(peer, status, now)
-        self._catch_up.heights[sender], self._needs_poll = status.executed, True
-        self._needs_review = self._needs_review or status.suspects or not status.active
-        if may_resend:
-            size = self.consensus.resend(sender, status, previous) if status.epoch == epoch else 0
-            pause = self.limits.status_interval_s / 2 + self.limits.transfer_s(size)
-            peer.resend_after = now + pause
-
-    # Checkpoints and epochs
-
-    def _on_own_checkpoint(self, epoch: int, sequence: int, state: m.CheckpointState) -> None:
-        self._divergence.on_own(sequence, state.digest)
-        consensus = self.consensus
-        is_open = epoch == consensus.committee.epoch and sequence > consensus.checkpoints.sequence
-        if consensus.votes and is_open:
-            vote = self.epochs.notary.sign(m.Checkpoint, 0, sequence, state.digest, state)
-            self.outbox.broadcast_after_sync(vote)
-        for stable in (*self.epochs.proofs_since(epoch), consensus.checkpoints.stable):
-            if stable is not None:
-                self._applier.certify(stable)
-
-    def _on_stable(self, stable: m.StableCheckpoint) -> None:
-        """Takes a trusted checkpoint of the current epoch."""
-        if self.epochs.follow(stable):
-            self.outbox.persist(stable)
-            self._divergence.on_certified(stable.sequence, stable.certificate.digest)
-            resigning = self.consensus.resigning
-            self._start_epoch()
-            self.consensus.resigning = resigning
-            self.outbox.milestones.append(EpochStarted(self.epochs.current))
-            for to in (None, *self._callers):
-                self.outbox.send(to, stable)
-        else:
-            self.consensus.on_stable(stable)
-        self._applier.certify(stable)
-
-    def _start_epoch(self) -> None:
-        committee = self.epochs.current
-        self.peers.set_committee(committee)
-        heights = self._catch_up.heights
-        self._catch_up.heights = {id: heights[id] for id in heights if id in committee.by_id}
-        self.mempool.forget_proposals()
-        self._needs_review = True
-        self.consensus = Consensus(
-            self.id,
-            self._votes,
-            self.epochs.notary,
-            self.limits,
-            self.outbox,
-            self.backlog,
-            self.mempool,
-            self.peers,
-            self.equivocations,
-            self._divergence,
+    def status(self) -> ReplicaStatus:
+        replica = self._replica
+        consensus, system, peers = replica.consensus, replica.executor.system, replica.peers
+        ordering, membership, applier = consensus.ordering, system.membership, replica.applier
+        was_member = any(replica.id in n.committee.by_id for n in replica.epochs.notaries.values())
+        is_observer = not was_member and all(each.id != replica.id for each in membership.former)
+        role = health.role_of(replica.id, consensus, is_observer)
+        snapshot, checked = replica.archive.snapshot, applier.checks.latest
+        heights = {id: peer.status.executed for id, peer in peers.nodes.items() if peer.status}
+        sessions = (len(each.sessions) for each in replica.executor.sessions.clients.values())
+        return ReplicaStatus(
+            id=replica.id,
+            origin=replica.origin,
+            committee=replica.epochs.current,
+            committees={e: notary.committee for e, notary in replica.epochs.notaries.items()},
+            role=role,
+            view=ordering.view,
+            entered_view=consensus.entered_view,
+            primary=ordering.primary,
+            executed=system.sequence,
+            requests=system.index,
+            history=system.history,
+            stable=consensus.checkpoints.stable,
+            low_watermark=consensus.checkpoints.sequence,
+            proofs=replica.epochs.proofs_since(0),
+            state_epoch=replica.executor.epoch,
+            has_state=replica.executor.has_state and not replica.divergence.has_given_up,
+            version=system.version,
+            clients=membership.clients,
+            observers=tuple((each, heights.get(each.id)) for each in membership.observers),
+            handovers=tuple(membership.handovers),
+            locked=membership.locked,
+            evidence=tuple(replica.equivocations.against.values()),
+            counters=dict(replica.outbox.counters),
+            gauges={
+                "waiting_bundles": len(replica.mempool),
+                "waiting_bytes": replica.mempool.size,
+                "waiting_queries": len(replica.callers.reads),
+                "slots_in_flight": ordering.in_flight,
+                "open_slots": len(ordering.slots),
+                "open_checkpoints": len(consensus.checkpoints.votes),
+                "backlog_batches": len(replica.backlog.certificates),
+                "connected_sessions": len(replica.callers),
+                "most_sessions_of_a_key": max(sessions, default=0),
+                "watches": len(replica.callers.watches),
+                "notices": system.last_cursor,
+                "snapshot_sequence": snapshot.manifest.sequence if snapshot else 0,
+                "snapshot_bytes": snapshot.manifest.size if snapshot else 0,
+                "state_checked_at": checked.sequence if checked else 0,
+            },
+            problems=(
+                *([health.LOST_FOLDER] if role == "follower" else []),
+                *health.state_problems(replica.executor, applier, replica.divergence),
+                *health.committee_problems(
+                    consensus, peers, replica.is_able, self._stalled_s, self._limits
+                ),
+            ),
         )
 
-    # Catch-up and restart
+    # A turn
 
-    def _on_catch_up(self, sender: int, message: Wire, now: float) -> None:
-        self._needs_poll = True
-        if isinstance(message, m.Fetch | m.FetchChunk):
-            # Only a peer's latest is served, since a few bytes ask for megabytes.
-            self._fetches[sender] = message
-        elif isinstance(message, m.Decisions):
-            self._catch_up.on_decisions(sender, message, now)
-        elif isinstance(message, m.CertifiedSnapshot):
-            self._catch_up.on_offer(sender, message, now)
-        elif isinstance(message, m.Chunk) and (
-            snapshot := self._catch_up.on_chunk(sender, message, now)
-        ):
-            self.outbox.persist(snapshot)
-            self._applier.restore(snapshot.manifest)
-            self.outbox.milestones.append(Restored(snapshot.manifest.sequence))
-            if snapshot.stable.certificate.epoch == self.epochs.current.epoch:
-                self._on_stable(snapshot.stable)
+    def _from_member(self, sender: int, message: Wire, now: float) -> None:
+        replica = self._replica
+        consensus, callers, catch_up = replica.consensus, replica.callers, replica.catch_up
+        match message:
+            case m.ReplyMacs():
+                callers.replies.on_macs(sender, message)
+            case m.RelayedQueries() if consensus.may_vote:
+                callers.reads.on_relayed(sender, message, consensus.ordering.vote_mark)
+            case m.AnswerMacs():
+                callers.reads.on_macs(sender, message)
+            case m.Forward() if consensus.ordering.primary == replica.id:
+                replica.mempool.add_forwarded(sender, message.bundle)
+            case m.EquivocationProof():
+                consensus.ordering.on_evidence(message)
+            case m.Suspected() if message.certificate.epoch == consensus.committee.epoch:
+                consensus.on_suspected(message)
+                replica.needs_review = True
+            case m.Decisions():
+                self._needs_poll = True
+                catch_up.on_decisions(sender, message, now)
+            case m.CertifiedSnapshot():
+                self._needs_poll = True
+                catch_up.on_offer(sender, message, now)
+            case m.Chunk():
+                self._needs_poll = True
+                if snapshot := catch_up.on_chunk(sender, message, now):
+                    replica.on_transferred(snapshot)
 
-    def _recover(self, origin: Origin, records: list[LogRecord], is_new: bool) -> None:
-        for record in records:
-            if isinstance(record, Origin):
-                self.epochs.adopt(record.committee)
-            elif isinstance(record, m.StableCheckpoint):
-                self.epochs.follow(record)
-            elif isinstance(record, m.EquivocationProof):
-                self.equivocations.recover(record)
-        if is_new or origin.committee.epoch > self.epochs.current.epoch:
-            self.outbox.persist(origin)
-            self.epochs.adopt(origin.committee)
-        if snapshot := self.archive.snapshot:
-            self._applier.restore(snapshot.manifest)
-        self._start_epoch()
-        self.consensus.recover(records)
-        while self._applier.replay():
-            self.outbox.messages.clear()
-        self.outbox.milestones.clear()
-        self.outbox.exceptions.clear()
+    def _on_own_promise(self, message: Wire, now: float) -> None:
+        replica = self._replica
+        vote = message.prepare if isinstance(message, m.PrePrepare) else message
+        if isinstance(vote, Vote) and vote.epoch == replica.epochs.current.epoch:
+            if isinstance(vote, m.NewView):
+                replica.consensus.on_own_new_view(vote)
+            else:
+                replica.on_vote(vote, now, now + self._wall_offset_s)
+
+    def _execute(self) -> None:
+        applier, budget = self._replica.applier, self._limits.batch_bytes
+        if not applier.is_behind:
+            applier.use_spare_time()
+            return
+        ends_at = self._stopwatch() + _TURN_S
+        while budget > 0 and (work := applier.step()) and self._stopwatch() < ends_at:
+            budget -= work
+        self._is_tick_due = False
+
+    def _review(self, now: float) -> None:
+        replica = self._replica
+        replica.needs_review, consensus = False, replica.consensus
+        consensus.ordering.is_everyone_here = replica.peers.are_all_able
+        consensus.review(now, replica.is_able)
+        self._heartbeat.beat(now, now + self._wall_offset_s)
+        view = (consensus.committee.epoch, consensus.ordering.view)
+        if consensus.ordering.active and view != self._announced_view:
+            self._announced_view = view
+            replica.callers.announce(replica.position)
+
+    def _propose(self, now: float) -> None:
+        replica, limits = self._replica, self._limits
+        ordering, mempool = replica.consensus.ordering, replica.mempool
+        while ordering.may_propose and replica.is_current:
+            is_level = ordering.in_flight == 0
+            is_for_tick = (
+                self._is_tick_due and replica.backlog.executed + 1 == ordering.next_sequence
+            )
+            # Beside a slot in flight, a small batch costs more than waiting to let it grow.
+            is_ripe = mempool.has_due and (
+                is_level
+                or now - self._proposed_at
+                >= max(replica.peers.round_trip_s / 4, limits.timeout_s / 25)
+                or mempool.due_bytes >= limits.batch_bytes // 16
+            )
+            if not (is_ripe or is_for_tick):
+                return
+            bundles = mempool.take_batch(ordering.next_sequence)
+            if bundles or is_for_tick:
+                self._proposed_at, self._is_tick_due = now, False
+                timestamp_ms = int((now + self._wall_offset_s) * 1000)
+                ordering.propose(Batch(timestamp_ms, bundles, replica.executor.versions[-1]), now)
+
+    def _serve_clients(self, now: float) -> bool:
+        """Returns whether there is more to do for them."""
+        replica = self._replica
+        reads, watches, consensus = (
+            replica.callers.reads,
+            replica.callers.watches,
+            replica.consensus,
+        )
+        if not replica.may_serve:
+            return False
+        if watches.has_news:
+            watches.serve(now)
+        can_read = reads.has_work and consensus.may_vote and replica.is_current
+        return (can_read and reads.answer(consensus.ordering.vote_mark)) or watches.has_news
+
+    def _serve(self, fetch: m.Fetch | m.FetchChunk) -> Wire:
+        return serve(fetch, self._replica.archive, self._replica.backlog, self._limits)
+
+    def _ask_for_snapshot(self, after: int, now: float) -> None:
+        """On behalf of a node that has given up its state. It travels like any client's request."""
+        replica, signer = self._replica, self._signer
+        latest, executed = replica.archive.snapshot, replica.backlog.executed
+        is_needed = after <= executed and (latest is None or latest.manifest.sequence <= after)
+        if is_needed and replica.is_able and now >= self._asked_at + self._limits.timeout_s:
+            self._asked_at, session = now, digest_of("snapshot", executed)[:16]
+            body = join_values([b"\xc0"])
+            bundle = Bundle(
+                signer.public_key, session, 0, 1, 0, executed, Mode.SNAPSHOT, {}, None, body
+            )
+            replica.mempool.add(bundle.signed(replica.epochs.current.id, signer))

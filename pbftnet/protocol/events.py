@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from pbftnet.errors import OutcomeUnknown, PbftnetError
 from pbftnet.protocol.wire.bundles import Batch
 from pbftnet.protocol.wire.certificates import Certificate
 from pbftnet.protocol.wire.committee import Committee, Member
+from pbftnet.protocol.wire.messages import Results, error_of
 from pbftnet.protocol.wire.records import Decided
 from pbftnet.protocol.wire.values import decode_value
 
 
 @dataclass(frozen=True)
 class ViewEntered:
+    """The committee has a new primary."""
+
     epoch: int
     view: int
     primary: Member
@@ -21,6 +25,8 @@ class ViewEntered:
 
 @dataclass(frozen=True)
 class EpochStarted:
+    """The members have changed."""
+
     committee: Committee
 
 
@@ -40,14 +46,29 @@ class Equivocated:
     sequence: int
 
 
-class ExecutedRequest(NamedTuple):
+class _Request(NamedTuple):
     client: str
     index: int  # type: ignore[assignment]
     request: Any
 
 
+class ExecutedRequest(_Request):
+    """A request that reached `execute`, and what came of it."""
+
+    reply: Any = None
+    error: PbftnetError | None = None
+    """What the caller's `submit` raised, if anything."""
+
+    @property
+    def outcome(self) -> Any:
+        """The error if there was one, and otherwise the reply."""
+        return self.error or self.reply
+
+
 @dataclass(frozen=True)
 class Executed:
+    """One batch has run."""
+
     decided: Decided
     batch: Batch
 
@@ -66,14 +87,26 @@ class Executed:
     @cached_property
     def requests(self) -> list[ExecutedRequest]:
         """Those that reached `execute`, so without repeats, queries and refusals."""
-        ran = []
-        for bundle, (client, positions) in zip(self.batch.bundles, self.decided.ran, strict=True):
-            if positions:
-                values = decode_value(bundle.body)
-                chosen = range(positions) if isinstance(positions, int) else positions
-                ran += [(client, values[position]) for position in chosen]
-        first = self.decided.last_index - len(ran) + 1
-        return [ExecutedRequest(who, index, what) for index, (who, what) in enumerate(ran, first)]
+        decided = self.decided
+        positions = [range(each) if isinstance(each, int) else each for _, each in decided.ran]
+        index, requests = decided.last_index - sum(map(len, positions)), []
+        for number, bundle in enumerate(self.batch.bundles):
+            if positions[number]:
+                values, client = decode_value(bundle.body), decided.ran[number][0]
+                results = decided.results[number] if decided.results else None
+                outcomes = _outcomes(results, bundle.count)
+                for position in positions[number]:
+                    index += 1
+                    requests.append(request := ExecutedRequest(client, index, values[position]))
+                    request.reply, request.error = outcomes[position]
+        return requests
+
+
+def _outcomes(results: Results | None, count: int) -> list[tuple[Any, PbftnetError | None]]:
+    if results is None:
+        return [(None, OutcomeUnknown("a log of format 1 holds no outcomes"))] * count
+    errors = {position: error_of(failure) for position, failure in results.failures.items()}
+    return [(reply, errors.get(n)) for n, reply in enumerate(decode_value(results.body))]
 
 
 Milestone = ViewEntered | EpochStarted | Restored | Equivocated

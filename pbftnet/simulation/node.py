@@ -1,56 +1,88 @@
 """A real driver and store on a simulated disk and clock."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from pbftnet.errors import ProtocolError
+from pbftnet.errors import Diverged, ProtocolError
 from pbftnet.protocol.driver import Driver
 from pbftnet.protocol.events import EpochStarted, Equivocated, Milestone
-from pbftnet.protocol.execution.application import Application
-from pbftnet.protocol.execution.endorsement import Validation
+from pbftnet.protocol.outbox import Destination, NewKeys, Validation
+from pbftnet.protocol.status import ReplicaStatus
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Caller, Mode
 from pbftnet.protocol.wire.certificates import Signer, Vote
+from pbftnet.protocol.wire.encoding import Wire
 from pbftnet.protocol.wire.records import Origin
-from pbftnet.simulation.behaviours import Behaviour
 from pbftnet.simulation.disk import SimulatedDisk
-from pbftnet.simulation.observed import Observed, ObservedAndValidating
-from pbftnet.simulation.safety import check_bounds
+from pbftnet.simulation.faults.insider import Behaviour, Insider
+from pbftnet.simulation.monitors.observed import observed
+from pbftnet.simulation.monitors.votes import check_bounds
+from pbftnet.simulation.scene import Scene
 from pbftnet.simulation.world import START_OF_TIME_S, Violation
 from pbftnet.storage.log import segment_name
 from pbftnet.storage.store import Store, Sync
 
-if TYPE_CHECKING:
-    from pbftnet.simulation.cluster import Simulation
+type Transmit = Callable[[SimulatedNode, Destination, Wire, float], None]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A torn log is routine here, and worth no warning."""
+    log = logging.getLogger("pbftnet.storage")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 class SimulatedNode:
     driver: Driver
+    store: Store
     app: Any
 
-    def __init__(self, cluster: Simulation, id: int, signer: Signer, origin: Origin) -> None:
-        self._cluster = cluster
-        self._world = cluster.world
+    def __init__(
+        self,
+        scene: Scene,
+        id: int,
+        signer: Signer,
+        origin: Origin,
+        versions: range,
+        transmit: Transmit,
+        on_change: Callable[[SimulatedNode], None],
+    ) -> None:
+        """`on_change` is called when it admits other keys than before, or stops by itself."""
+        self._scene = scene
+        self._world = scene.world
+        self._transmit = transmit
+        self._on_change = on_change
         self.id = id
         self.signer = signer
         self.origin = origin
+        self.versions = versions
+        """Those that its code will have at its next start."""
         self.behaviour: Behaviour | None = None
-        self.votes = True
+        self.may_vote = True
         self.is_up = False
+        self.failure: Diverged | None = None
         self.life = 0
         """Rises with each start, so that what was scheduled for an earlier one is dropped."""
         self.paused_until = 0.0
         self.clock_rate = 1.0
         self.clock_error_s = 0.0
         self.sync_s = 0.0005
+        self.refusals = 0
+        self.sequence = 0
         self.milestones: list[Milestone] = []
-        self.after_sending: Callable[[Vote], None] | None = None
+        self.after_sending: Callable[[Wire], None] | None = None
         self.wipe()
 
     @property
     def is_honest(self) -> bool:
-        return self.id not in self._cluster.faulty
+        return self.id not in self._scene.faulty
 
     @property
     def executed(self) -> list[Any]:
@@ -58,12 +90,12 @@ class SimulatedNode:
         return list(self.app.entries)
 
     @property
-    def view(self) -> int:
-        return self.driver.consensus.ordering.view
+    def status(self) -> ReplicaStatus:
+        return self.driver.status()
 
     @property
-    def sequence(self) -> int:
-        return self.driver.backlog.executed
+    def view(self) -> int:
+        return self.status.view
 
     @property
     def now(self) -> float:
@@ -73,24 +105,44 @@ class SimulatedNode:
         self.disk = SimulatedDisk()
         self.disk.truncate(segment_name(0), 0)
         self.disk.sync_names()
-        self.votes = self.life == 0
+        self.may_vote, self._announced_epoch = self.life == 0, 0
 
     def start(self) -> None:
-        cluster, self.app = self._cluster, self._cluster.make_app()
-        validates = type(self.app).needs_validation is not Application.needs_validation
-        observed = (ObservedAndValidating if validates else Observed)(self.app, self._observe)
+        scene, self.app = self._scene, self._scene.make_app()
+        self._observed = observed(self.app, self.versions, self._observe)
         self.life += 1
-        self._store = Store(self.disk, bytes(32), cluster.limits)
-        self.driver = Driver(
-            self.origin, self.signer, observed, self._store, cluster.limits, self.votes
-        )
-        self.is_up, self._is_syncing, self._checked = True, False, -1
+        self.store, self.failure = Store(self.disk, bytes(32), scene.limits), None
+        self._sync: Sync | None = None
+        arguments = (self.signer, self._observed, self.store, scene.limits, self.may_vote)
+        with _quiet():
+            self.driver = Driver(self.id, self.origin, *arguments, stopwatch=lambda: 0.0)
+        self.insider = Insider(self.driver.status, self.signer)
+        self.is_up, self.sequence = True, -1
+        try:
+            while self.driver.replay():
+                pass
+        except Diverged as error:
+            self._stop_for(error)
+        if self.status.committee.epoch < self._announced_epoch:
+            raise Violation(f"replica {self.id} has forgotten an epoch that it announced")
+        scene.votes.committees |= self.status.committees
         self._tick(self.life)
 
     def crash(self, loses_power: bool) -> None:
         self.is_up = False
         if loses_power:
             self.disk.crash(self._world.random)
+
+    def stop(self) -> None:
+        """Cleanly, as on SIGTERM."""
+        self._finish_sync()
+        try:
+            self.driver.save()
+        except Diverged as error:
+            self._stop_for(error)
+        else:
+            self.is_up = False
+            self.store.close()
 
     def run(self, life: int, action: Callable[..., Any], *arguments: Any) -> None:
         """Do something in this node's process, as soon as that is not paused."""
@@ -101,17 +153,30 @@ class SimulatedNode:
                 self.paused_until - self._world.now, self.run, life, action, *arguments
             )
             return
-        action(*arguments)
-        self._turn()
+        try:
+            action(*arguments)
+            self._turn()
+        except Diverged as error:
+            self._stop_for(error)
 
     def from_peer(self, sender: int, message: m.PeerMessage) -> None:
+        if self.behaviour is not None:
+            self.insider.begin_turn(self.now)
+            self.behaviour.hear(self.insider, sender, message)
+        before = self.status if isinstance(message, m.NewView) and self.is_honest else None
         try:
             self.driver.from_peer(sender, message, self.now)
         except ProtocolError as error:
-            if sender not in self._cluster.faulty:
+            if sender not in self._scene.faulty:
                 raise Violation(f"replica {self.id} blamed honest {sender}: {error}") from None
             self._world.note(f"{self.id} refuses {sender}: {error}")
-            self.driver.outbox.counters["malformed"] += 1
+            self.refusals += 1
+        if (
+            isinstance(message, m.NewView)
+            and before
+            and self.status.entered_view > before.entered_view
+        ):
+            self._scene.votes.on_entered(self.id, message)
 
     def from_client(self, caller: Caller, message: Any, is_honest: bool) -> None:
         try:
@@ -126,63 +191,78 @@ class SimulatedNode:
     def on_link(self, peer: int, connected: bool) -> None:
         self.driver.on_link(peer, connected, self.now)
 
+    def _stop_for(self, error: Diverged) -> None:
+        if self.is_honest:
+            raise Violation(f"honest replica {self.id} stopped: {error}")
+        self._world.note(f"{self.id} stops: {error}")
+        self.is_up, self.failure = False, error
+        self._finish_sync()
+        self.store.close()
+        self._on_change(self)
+
     def _observe(self, *execution: Any) -> None:
         if self.is_honest:
-            self._cluster.calls.on_execute(*execution)
+            self._scene.calls.on_execute(*execution)
 
     def _tick(self, life: int) -> None:
         def tick() -> None:
+            self._world.after(self._scene.limits.tick_s, self._tick, life)
             self.driver.tick(self.now, START_OF_TIME_S + self._world.now + self.clock_error_s)
-            self._world.after(self._cluster.limits.tick_s, self._tick, life)
 
         self.run(life, tick)
 
     def _turn(self) -> None:
-        driver, outbox = self.driver, self.driver.outbox
-        driver.advance(self.now)
-        if self._checked != driver.backlog.executed and self.is_honest:
-            self._checked = driver.backlog.executed
-            self._cluster.votes.on_executed(driver)
-            check_bounds(driver)
-        while outbox.milestones:
-            self._on_milestone(outbox.milestones.pop(0))
-        while driver.endorser.new_jobs:
-            job = driver.endorser.new_jobs.pop(0)
-            self._world.after(self._cluster.validation_s, self.run, self.life, self._validate, job)
-        if not self._is_syncing and outbox.awaits_sync and not outbox.can_release:
-            self._is_syncing = True
-            delay = self.sync_s * (0.5 + self._world.random.random())
-            self._world.after(delay, self.run, self.life, self._on_synced, self._store.flush())
-        if driver.is_busy:
+        output, scene = self.driver.take_output(self.now), self._scene
+        if self.sequence != output.executed:
+            self.sequence = output.executed
+            if self.is_honest:
+                scene.votes.on_executed(status := self.status)
+                check_bounds(status, scene.limits)
+        for news in output.news:
+            if isinstance(news, Milestone):
+                self._on_milestone(news)
+            elif isinstance(news, NewKeys):
+                scene.votes.committees |= self.status.committees
+                self._on_change(self)
+            elif isinstance(news, Validation):
+                self._world.after(scene.validation_s, self.run, self.life, self._validate, news)
+        if self._sync is None and output.awaits_sync:
+            self._sync, delay = (
+                self.store.flush(),
+                self.sync_s * (0.5 + self._world.random.random()),
+            )
+            self._world.after(delay, self.run, self.life, self._finish_sync)
+        if output.is_busy:
             self._world.after(0.001, self.run, self.life, lambda: None)
-        if outbox.messages:
-            self._send()
-
-    def _send(self) -> None:
-        messages = self.driver.outbox.take_messages()
         if self.behaviour is not None:
-            for to, message, delay_s in self.behaviour.filter(self.driver, messages):
-                self._cluster.links.from_node(self, to, message, delay_s)
-            return
+            for to, message, delay_s in self.behaviour.filter(
+                self.insider, output.messages, self.now
+            ):
+                self._transmit(self, to, message, delay_s)
+        elif output.messages:
+            self._send(output.messages)
+
+    def _send(self, messages: list[tuple[Destination, Wire]]) -> None:
         for destination, message in messages:
             vote = message.prepare if isinstance(message, m.PrePrepare) else message
-            self._cluster.links.from_node(self, destination, message)
-            if isinstance(vote, Vote):
-                if self.is_honest:
-                    self._cluster.votes.on_sent(self.driver, vote)
-                if self.after_sending is not None:
-                    self.after_sending(vote)
-                    if not self.is_up:
-                        return
+            self._transmit(self, destination, message, 0.0)
+            if isinstance(vote, Vote) and self.is_honest:
+                self._scene.votes.on_sent(self.id, vote)
+            if self.after_sending is not None:
+                self.after_sending(vote)
+                if not self.is_up:
+                    return
 
-    def _on_synced(self, sync: Sync) -> None:
-        sync.run()
-        self._store.on_synced(sync)
-        self._is_syncing = False
+    def _finish_sync(self) -> None:
+        if self._sync is not None:
+            self._sync.run()
+            self.store.on_synced(self._sync)
+            self._sync = None
 
     def _validate(self, job: Validation) -> None:
-        app = self.driver.executor.app
-        passed = job.mode is Mode.APPROVE or asyncio.run(app.validate(job.request))
+        passed = job.mode is Mode.APPROVE
+        with suppress(Exception):
+            passed = passed or asyncio.run(self._observed.validate(job.request))
         self.driver.validated(job, passed or not self.is_honest)
 
     def _on_milestone(self, milestone: Milestone) -> None:
@@ -190,8 +270,8 @@ class SimulatedNode:
         if isinstance(milestone, EpochStarted):
             committee = milestone.committee
             self._world.note(f"{self.id} enters epoch {committee.epoch} of {list(committee.by_id)}")
-            self._cluster.on_epoch(self)
-        elif isinstance(milestone, Equivocated) and milestone.member not in self._cluster.faulty:
+            self._announced_epoch = committee.epoch
+        elif isinstance(milestone, Equivocated) and milestone.member not in self._scene.faulty:
             raise Violation(f"honest replica {milestone.member} has signed conflicting votes")
         elif self._world.trace:
             fields = {k: getattr(v, "id", v) for k, v in vars(milestone).items()}

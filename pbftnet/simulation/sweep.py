@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,8 @@ from pbftnet.errors import ConfigError
 from pbftnet.key_value import KeyValue
 from pbftnet.loading import load_object
 from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.changes import CLIENT_NAME_RULE, is_client_name
+from pbftnet.simulation.cluster import CLIENT_NAMES
 from pbftnet.simulation.schedule import Run, run_seed
 from pbftnet.simulation.workloads import journal_workload, key_value_workload, small_integers
 
@@ -19,21 +21,36 @@ _SEEDS_RUN_TWICE = 5
 
 
 def run_named(
-    app: str | None, workload: str | None, seed: int, trace: Callable[[str], None] | None = None
+    app: str | None,
+    workload: str | None,
+    clients: Sequence[str],
+    seed: int,
+    trace: Callable[[str], None] | None = None,
 ) -> Run:
     """`app` and `workload` are written `module:name`, so that another process can load them."""
+    for name in clients:
+        if not is_client_name(name):
+            raise ConfigError(f"{name!r} cannot name a client. {CLIENT_NAME_RULE}")
     if app is None:
         return run_seed(seed, None, load_object(workload) if workload else journal_workload, trace)
     make_app = load_object(app)
     if not (isinstance(make_app, type) and issubclass(make_app, Application)):
         raise ConfigError(f"{app} is not a subclass of pbftnet.Application")
     default = key_value_workload if issubclass(make_app, KeyValue) else small_integers
-    return run_seed(seed, make_app, load_object(workload) if workload else default, trace)
+    return run_seed(
+        seed,
+        make_app,
+        load_object(workload) if workload else default,
+        trace,
+        clients or CLIENT_NAMES,
+    )
 
 
-def sweep(seeds: range, app: str | None, workload: str | None, jobs: int) -> Iterator[Run]:
+def sweep(
+    seeds: range, app: str | None, workload: str | None, clients: Sequence[str], jobs: int
+) -> Iterator[Run]:
     """Yields the runs in order of seed."""
-    run = partial(run_named, app, workload)
+    run = partial(run_named, app, workload, clients)
     # Within one process, a set of strings has the same order at every replica.
     repeated = list(_in_processes(run, seeds[:_SEEDS_RUN_TWICE], 1, "1")) if app else []
     for position, result in enumerate(_in_processes(run, seeds, jobs, "2")):

@@ -5,7 +5,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from pbftnet.errors import Reject
-from pbftnet.protocol.execution.application import Application, Context
+from pbftnet.protocol.execution.application import Application, Context, Frozen
 
 
 class Read(NamedTuple):
@@ -30,7 +30,7 @@ def key_value_workload(random: Random) -> Any:
 
 
 class Journal(Application):
-    """Keeps every request in order, and echoes each."""
+    """Keeps every request in order, echoes each, and emits a notice of it."""
 
     def __init__(self) -> None:
         self.entries: list[Any] = []
@@ -39,6 +39,7 @@ class Journal(Application):
         if request == "reject":
             raise Reject(len(self.entries))
         self.entries.append(request)
+        context.emit(context.index, to=context.client if context.index % 3 == 0 else None)
         return request
 
     def query(self, request: Any, context: Context) -> Any:
@@ -61,10 +62,40 @@ class VettedJournal(Journal):
         return bool(request["valid"])
 
 
+class LastingJournal(Journal):
+    """It has two versions, and the request "later" sets a tick."""
+
+    version, oldest_version = 2, 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.due: float | None = None
+
+    def execute(self, request: Any, context: Context) -> Any:
+        if request == "later":
+            self.due = self.due or context.timestamp + 0.3
+        return [super().execute(request, context), context.version]
+
+    def next_tick(self) -> float | None:
+        return self.due
+
+    def tick(self, context: Context) -> None:
+        self.due = None
+        context.emit("tick")
+
+    def snapshot(self) -> Frozen[Any]:
+        return Frozen([self.due, *self.entries])
+
+    def restore(self, state: Iterator[Any]) -> None:
+        self.due, *self.entries = state
+
+
 def journal_workload(random: Random) -> Any:
     choice = random.random()
     if choice < 0.3:
         return Read(None)
     if choice < 0.35:
         return {"valid": random.random() < 0.8}
+    if choice > 0.93:
+        return "later"
     return "reject" if choice < 0.4 else "x" * random.choice([1, 1, 1, 150])

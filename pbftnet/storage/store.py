@@ -12,13 +12,20 @@ from pbftnet.errors import StorageError
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.bundles import NULL_BATCH, Batch
 from pbftnet.protocol.wire.encoding import encode
-from pbftnet.protocol.wire.messages import CertifiedSnapshot, EquivocationProof, StableCheckpoint
+from pbftnet.protocol.wire.messages import (
+    CertifiedSnapshot,
+    EquivocationProof,
+    Manifest,
+    StableCheckpoint,
+)
 from pbftnet.protocol.wire.records import (
     Accepted,
     Decided,
     LogRecord,
     Origin,
     Prepared,
+    SavedState,
+    StateDigest,
     StoredBatch,
 )
 from pbftnet.storage.disk import Disk
@@ -82,6 +89,10 @@ class Store:
         self._limits = limits
         self.appended = self.synced = 0
         self.snapshot: CertifiedSnapshot | None = None
+        self.initial_state: Manifest | None = None
+        self._saved = SavedState(None)
+        self._superseded: set[int] = set()
+        """States that this node saved for itself, and has saved a later one since."""
         self.observe_sync: Callable[[float], None] = lambda seconds: None
         self._batches: dict[tuple[int, bytes], Place] = {}
         self._decisions: dict[int, Place] = {}
@@ -111,9 +122,11 @@ class Store:
         return records
 
     def append(self, record: LogRecord) -> None:
-        if isinstance(record, CertifiedSnapshot):
+        if isinstance(record, CertifiedSnapshot | SavedState):
             # Its file must be whole before this can reach the disk. Earlier syncs did most of it.
-            self._disk.sync(_snapshot_name(record.manifest.sequence))
+            latest = record.latest if isinstance(record, SavedState) else None
+            for manifest in filter(None, (record.manifest, latest)):
+                self._disk.sync(_snapshot_name(manifest.sequence))
             self._disk.sync_names()
         entry = encode(record)
         self._index(record, entry, self._log.append(entry), self._segments[self._log.starts[-1]])
@@ -137,9 +150,19 @@ class Store:
         record = self._read(self._decisions.get(sequence))
         return record if isinstance(record, Decided) else None
 
+    @property
+    def last_decision(self) -> int:
+        return max(self._decisions, default=0)
+
+    def unbroken_since(self, sequence: int) -> int:
+        while sequence in self._decisions:
+            sequence -= 1
+        return sequence + 1
+
     def begin_snapshot(self, sequence: int) -> None:
         self._disk.truncate(_snapshot_name(sequence), 0)
         self._snapshots.add(sequence)
+        self._superseded.discard(sequence)
         self._has_new_names = True
 
     def extend_snapshot(self, sequence: int, chunk: bytes) -> None:
@@ -179,7 +202,8 @@ class Store:
         self.observe_sync(sync.seconds)
 
     def close(self) -> None:
-        """After the last sync of a clean stop. From then on, the loss of any byte shows."""
+        """Sync what is left, at a clean stop. From then on, the loss of any byte shows."""
+        self.flush().run()
         self._disk.sync(EXTENT)
 
     def _read(self, place: Place | None) -> LogRecord | None:
@@ -191,7 +215,7 @@ class Store:
     def _index(
         self, record: LogRecord, entry: bytes | memoryview, place: Place, segment: _Segment
     ) -> None:
-        if isinstance(record, Accepted):
+        if isinstance(record, Accepted | StateDigest):
             sequence = record.sequence
         elif isinstance(record, Prepared):
             sequence = record.certificate.sequence
@@ -211,16 +235,29 @@ class Store:
             if isinstance(record, CertifiedSnapshot) and record != self.snapshot:
                 self._kept_after = self.snapshot.manifest.sequence if self.snapshot else 0
                 self.snapshot = record
+            elif isinstance(record, SavedState):
+                self._note_saved(record)
             return
         segment.last_sequence = max(segment.last_sequence, sequence)
 
+    def _note_saved(self, saved: SavedState) -> None:
+        if _is_initial(saved):
+            self.initial_state = saved.manifest
+            return
+        former, self._saved = self._saved, saved
+        if former.manifest is not None and former.manifest != former.latest:
+            self._superseded.add(former.manifest.sequence)
+
     def _take_obsolete(self) -> list[str]:
-        if self.snapshot is None:
-            return []
-        kept, starts = (self._kept_after, self.snapshot.manifest.sequence), self._log.starts
-        stale = sorted(s for s in self._snapshots if s < kept[1] and s != kept[0])
+        certified = self.snapshot.manifest.sequence if self.snapshot else 0
+        saved = (each.sequence for each in (self._saved.manifest, self._saved.latest) if each)
+        kept = {self._kept_after, certified, *(each for each in saved if each >= certified)}
+        stale = sorted(s for s in self._snapshots - kept if s < certified or s in self._superseded)
         self._snapshots.difference_update(stale)
-        names = [_snapshot_name(sequence) for sequence in stale]
+        self._superseded.clear()
+        names, starts = [_snapshot_name(sequence) for sequence in stale], self._log.starts
+        if self.snapshot is None:
+            return names
         while len(starts) > 1 and self._segments[starts[0]].last_sequence <= self._kept_after:
             segment = self._segments.pop(starts[0])
             for key in segment.batches:
@@ -239,4 +276,10 @@ def _subject(record: LogRecord) -> object:
         return "epoch", record.certificate.epoch
     if isinstance(record, EquivocationProof):
         return "evidence", record.votes[0].signer
+    if isinstance(record, SavedState):
+        return "saved", _is_initial(record)
     return type(record)
+
+
+def _is_initial(saved: SavedState) -> bool:
+    return saved.manifest is not None and saved.manifest.sequence == 0

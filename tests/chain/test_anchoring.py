@@ -16,9 +16,10 @@ from pbftnet_chain import (
     deploy,
     discover,
     open_meta,
-    sign_handover,
     vet_approval,
 )
+from pbftnet_chain.contracts.eip712 import handover_digest
+from pbftnet_chain.keys import load_member_key
 from tests.chain.services import run_proxy, until
 
 
@@ -62,9 +63,14 @@ async def chain_shows(rpc, config, condition):
 
 
 async def approve(config, nodes, change):
-    successor = change.successor(nodes[0].committee)
     for node in nodes:
-        await node.client.approve(change, sign_handover(config, node.id, successor))
+        await node.client.approve(change)
+
+
+def sign_handover(config, id, successor):
+    deployed = config.chain["chain_id"], config.chain["meta"]
+    digest = handover_digest(*deployed, successor.epoch, successor.members)
+    return load_member_key(config, id).sign(digest)
 
 
 async def test_with_seven_members_and_two_primaries_down_the_contract_shows_view_2(rpc, tmp_path):
@@ -109,7 +115,7 @@ async def test_an_approval_that_the_contract_would_refuse_is_not_counted(devnet,
     config = await deploy(pbftnet.found_committee(tmp_path, 4), rpc=devnet)
     change = Change(remove=3)
     successor = change.successor(config.committee)
-    wrong = [b"", ChainKey.generate().sign(bytes(32)), sign_handover(config, 1, successor)]
+    wrong = [b"short", ChainKey.generate().sign(bytes(32)), sign_handover(config, 1, successor)]
     vet, member = vet_approval(config), config.committee.members[0]
     assert [await vet(successor, member, attachment) for attachment in wrong] == [False] * 3
     assert await vet(successor, member, sign_handover(config, 0, successor))
@@ -117,3 +123,21 @@ async def test_an_approval_that_the_contract_would_refuse_is_not_counted(devnet,
     async with anchored(config, range(4)) as nodes:
         with pytest.raises(NotEndorsed):
             await nodes[0].client.approve(change, wrong[-1])
+
+
+async def test_no_chain_signature_exists_for_a_change_that_operators_dropped(devnet, tmp_path):
+    config = await deploy(pbftnet.found_committee(tmp_path, 5), rpc=devnet)
+    dropped, made = Change(remove=3), Change(remove=4)
+    async with anchored(config, range(5)) as nodes:
+        await approve(config, [nodes[0], nodes[1], nodes[2]], dropped)
+        with pytest.raises(NotEndorsed):
+            signature = sign_handover(config, 4, dropped.successor(config.committee))
+            await nodes[4].client.approve(dropped, signature)
+        await approve(config, [nodes[id] for id in range(4)], made)
+        seen = await chain_shows(devnet, config, lambda seen: seen.committee.epoch == 1)
+        assert list(seen.committee.by_id) == list(nodes[0].committee.by_id) == [0, 1, 2, 3]
+    logs = b"".join(path.read_bytes() for path in config.data_path(4).glob("log-*"))
+    for id in range(3):
+        assert sign_handover(config, id, dropped.successor(config.committee)) not in logs
+    signatures = [sign_handover(config, id, made.successor(config.committee)) for id in range(5)]
+    assert sum(signature in logs for signature in signatures) >= 4

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 import pbftnet
+from pbftnet.keys import signer_of
 from pbftnet.local.supervisor import COMMAND
-from pbftnet.simulation.behaviours import Equivocate
+from pbftnet.simulation.faults.behaviours import Equivocate
+from pbftnet.simulation.faults.insider import Insider
 from tests.daemons.commands import cli, fetch, succeed, until
 
 
@@ -65,11 +67,15 @@ async def test_status_watch_follows_the_committee_until_ctrl_c(config, members):
 
 async def test_status_shows_signed_proof_of_equivocation_and_ignores_a_false_one(config, members):
     async with members(config, 0, 1, 2, 3) as nodes, pbftnet.connect(config) as client:
-        engine, liar = nodes[0].engine, Equivocate(Random(0))
-        send = engine.transmit
-        engine.transmit = lambda messages: send(
-            [(to, message) for to, message, _ in liar.filter(engine.driver, messages)]
-        )
+        driver, liar = nodes[0].engine.driver, Equivocate(Random(0))
+        me = Insider(driver.status, signer_of(pbftnet.Key.load(config.node_key_path(0))))
+
+        def lying_output(now, take_output=driver.take_output):
+            output = take_output(now)
+            output.messages = [send[:2] for send in liar.filter(me, output.messages, now)]
+            return output
+
+        driver.take_output = lying_output
         await until(lambda: all(len(node.report().connected) == 3 for node in nodes))
 
         async def is_caught():

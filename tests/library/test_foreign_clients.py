@@ -118,5 +118,5 @@ async def test_a_flood_from_one_client_is_paused_and_bounded_while_others_are_se
         assert await cluster.client.submit(1) == total
     node = cluster.nodes[0]
     assert node.report().counters["client_pauses"] > 0
-    assert len(node.engine.driver.mempool) <= 65
+    assert node.report().gauges["waiting_bundles"] <= 65
     await raw.host.close()

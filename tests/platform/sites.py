@@ -23,7 +23,6 @@ from pbftnet_chain import (
     open_meta,
     open_store,
     publish_task,
-    sign_handover,
     vet_approval,
 )
 from pbftnet_learner import Learner, Referee, train_async
@@ -102,7 +101,6 @@ class Site:
         _, self.config = await pbftnet.approve_change(
             config,
             pbftnet.Change(add=newcomer, remove=old),
-            lambda signer, successor: sign_handover(config, signer, successor),
             timeout=120,
         )
         await self.start(id, **chain)

@@ -84,7 +84,7 @@ BUGS = {
         sessions.Sessions, "standing", "else Standing.EARLY", "else Standing.DUE"
     ),
     "bundles' signatures unchecked": Bug(mempool.Mempool, "is_authentic", "return False", "pass"),
-    "reads do not wait": Bug(reads.Reads, "answer", "min(mark, commit_mark)", "0"),
+    "reads do not wait": Bug(reads.Reads, "answer", "min(mark, vote_mark)", "0"),
     "the client takes one reply": Bug(core.ClientCore, "_on_reply", "self.committee.f", "0"),
     "the client takes one answer": Bug(
         core.ClientCore, "_on_answer", ">= committee.quorum", ">= 1"

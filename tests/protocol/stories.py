@@ -1,25 +1,36 @@
 """Steps that many scripted scenarios share."""
 
 from pbftnet.protocol.wire import messages as m
-from pbftnet.simulation.behaviours import Behaviour, Send
+from pbftnet.simulation import Simulation
+from pbftnet.simulation.faults.insider import Behaviour, Send
 
 
 class Scripted(Behaviour):
-    """`script(driver, to, message)` returns the messages to send in its place."""
+    """`script(me, to, message)` returns the messages to send in its place."""
 
     def __init__(self, script):
         self._script = script
 
-    def alter(self, driver, to, message):
-        return [Send(to, each) for each in self._script(driver, to, message)]
+    def alter(self, me, to, message):
+        return [Send(to, each) for each in self._script(me, to, message)]
+
+
+def with_commits(*arguments, **options):
+    """A committee in which every slot takes the commit round, as when one member is late."""
+    return Simulation(*arguments, takes_fast_path=False, **options)
+
+
+def parts(node):
+    """The insides of a replica, for scenarios that must reach an exact state."""
+    return node.driver._replica
 
 
 def mute(cluster, id):
-    cluster.corrupt(id, Scripted(lambda driver, to, message: []))
+    cluster.corrupt(id, Scripted(lambda me, to, message: []))
 
 
 def notary(cluster, id):
-    return cluster[id].driver.epochs.notary
+    return parts(cluster[id]).epochs.notary
 
 
 def inject(cluster, sender, to, *messages):
@@ -55,15 +66,15 @@ def views(cluster, ids):
 
 
 def refusals(cluster, id):
-    return cluster[id].driver.outbox.counters["malformed"]
+    return cluster[id].refusals
 
 
 def slot(cluster, id, sequence):
-    return cluster[id].driver.consensus.ordering.slots[sequence]
+    return parts(cluster[id]).consensus.ordering.slots[sequence]
 
 
 def has_prepared(cluster, id, sequence):
-    found = cluster[id].driver.consensus.ordering.slots.get(sequence)
+    found = parts(cluster[id]).consensus.ordering.slots.get(sequence)
     return found is not None and found.prepared is not None
 
 
@@ -81,10 +92,9 @@ def _is_of_first_view(message):
 
 def leave_view(cluster, id):
     """Make one replica leave its view alone, by showing it suspicions that nobody else sees."""
-    driver = cluster[id].driver
-    view = cluster[id].view
-    for peer in driver.peers.by_id:
-        doubt = m.Status(driver.epochs.current.epoch, view, True, True, 0, 0, 0, 0, 0)
+    view, epoch = cluster[id].view, cluster[id].status.committee.epoch
+    for peer in parts(cluster[id]).peers.members:
+        vote = notary(cluster, peer).sign(m.Suspect, view, 0, bytes(32))
         if cluster[id].view == view:
-            inject(cluster, peer, [id], doubt)
+            inject(cluster, peer, [id], m.Status(epoch, view, True, True, 0, 0, 0, 0, 0, 0, vote))
     assert cluster[id].view == view + 1

@@ -11,7 +11,7 @@ from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.certificates import Certificate, Kind, Notary
 from pbftnet.protocol.wire.committee import quorum_size, tolerated_faults
 from pbftnet.simulation import Simulation
-from pbftnet.simulation.behaviours import Equivocate, LieToClients, signed_again
+from pbftnet.simulation.faults.behaviours import Equivocate, LieToClients
 from tests.protocol.stories import (
     Scripted,
     commit,
@@ -22,6 +22,7 @@ from tests.protocol.stories import (
     record,
     refusals,
     slot,
+    with_commits,
 )
 
 
@@ -59,7 +60,7 @@ def test_01_an_equivocating_primary_cannot_split_five():
 def one_signer_counts_once():
     """Returns what it saw, since `python -O` drops assertions."""
     cluster = Simulation()
-    cluster.corrupt(3, Scripted(lambda driver, to, message: [message] * 3))
+    cluster.corrupt(3, Scripted(lambda me, to, message: [message] * 3))
     rules = cluster.network.isolate(1) + cluster.network.isolate(2)
     cluster.submit("a")
     cluster.run_for(0.5)
@@ -82,9 +83,9 @@ def test_02_one_signer_counts_once_without_assertions(pytestconfig):
 
 
 def test_03_votes_count_only_towards_the_batch_that_they_name():
-    def shift_the_first(driver, to, message):
+    def shift_the_first(me, to, message):
         if isinstance(message, m.PrePrepare) and to == 3 and message.prepare.sequence == 1:
-            return [m.PrePrepare(signed_again(driver, message.prepare, sequence=2), message.batch)]
+            return [m.PrePrepare(me.signed(message.prepare, sequence=2), message.batch)]
         return [message]
 
     cluster = Simulation()
@@ -95,7 +96,7 @@ def test_03_votes_count_only_towards_the_batch_that_they_name():
 
 
 def test_04_a_signature_is_refused_outside_its_context():
-    cluster = Simulation()
+    cluster = with_commits()
     commit(cluster, "a")
     judge, held = notary(cluster, 1), slot(cluster, 1, 1)
     prepare, certificate = held.prepares.votes[2], held.prepared
@@ -122,7 +123,7 @@ def test_04_view_changes_of_an_old_view_open_no_new_one():
     cluster.crash(0)
     commit(cluster, "a")
     cluster.corrupt(2)
-    reused = signed_again(cluster[2].driver, new_views[0][2], view=2)
+    reused = cluster[2].insider.signed(new_views[0][2], view=2)
     inject(cluster, 2, [3], reused)
     assert (cluster[3].view, refusals(cluster, 3)) == (1, 1)
 

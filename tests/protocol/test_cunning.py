@@ -10,7 +10,7 @@ from pbftnet.protocol.wire.bundles import Batch, Bundle, Mode
 from pbftnet.protocol.wire.encoding import encode
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.world import START_OF_TIME_S, cheap_signer
-from tests.protocol.stories import commit, inject, mute, notary, record, views
+from tests.protocol.stories import commit, inject, mute, notary, parts, record, views
 
 BACKUPS = (1, 2, 3)
 
@@ -27,7 +27,7 @@ def puppet():
 
 def proposal(cluster, sequence, *bundles, timestamp_ms=None):
     now_ms = int((START_OF_TIME_S + cluster.world.now) * 1000)
-    batch = Batch(now_ms if timestamp_ms is None else timestamp_ms, bundles)
+    batch = Batch(now_ms if timestamp_ms is None else timestamp_ms, bundles, 1)
     return m.PrePrepare(notary(cluster, 0).sign(m.Prepare, 0, sequence, batch.digest), batch)
 
 
@@ -63,7 +63,7 @@ def bob_s_bundle(cluster, session, first, acknowledged, first_sent_after=0, body
 def test_a_primary_cannot_censor_by_keeping_every_backup_a_little_behind(puppet):
     call, sequence = puppet.submit("x"), 0
     while not call.done and puppet.world.now < 15:
-        if sequence < min(puppet[id].driver.consensus.ordering.stable for id in BACKUPS) + 60:
+        if sequence < min(puppet[id].status.low_watermark for id in BACKUPS) + 60:
             sequence += 1
             empty, starved = proposal(puppet, sequence), 1 + sequence % 3
             inject(puppet, 0, set(BACKUPS) - {starved}, empty)
@@ -105,7 +105,7 @@ def test_offers_of_a_snapshot_that_nobody_has_block_no_transfer():
     cluster.crash(2)
     for request in range(150):
         commit(cluster, request)
-        oldest = oldest or cluster[3].driver.archive.snapshot
+        oldest = oldest or cluster[3].store.snapshot
     mute(cluster, 3)
     cluster.restart(2)
     while cluster[2].sequence < 150 and cluster.world.now < 20:
@@ -119,7 +119,7 @@ def test_true_chunks_that_nobody_asked_for_block_no_transfer():
     cluster.crash(2)
     commit(cluster, *["x" * 100] * 150)
     mute(cluster, 3)
-    liar = cluster[3].driver
+    liar = parts(cluster[3])
 
     def answer_first(sender, to, message):
         if isinstance(message, m.FetchChunk):
@@ -150,7 +150,7 @@ def test_replacing_bundles_gets_no_client_past_its_quota():
     driver = cluster[1].driver
     for acknowledged, body in [(0, b""), (1, bytes(10_000))]:
         bundles = [bob_s_bundle(cluster, f"{n}", 9, acknowledged, body=body) for n in range(20)]
-        taken = sum(driver.from_client(bundle.caller, bundle) for bundle in bundles)
+        taken = sum(driver.from_client(bundle.caller, bundle) == 0 for bundle in bundles)
     assert taken == 1
 
 
@@ -168,6 +168,6 @@ def test_a_burst_of_small_fetches_and_queries_asks_for_one_turn_s_work():
     for number in range(100):
         driver.from_peer(3, m.Fetch(0, False), cluster[1].now)
         driver.from_client(cluster.client().caller, m.Query(number, 1, b"\x91\xc0"))
-    driver.advance(cluster[1].now)
-    kinds = [type(message) for _, message in driver.outbox.take_messages()]
-    assert (kinds.count(m.Decisions), kinds.count(m.Answer), driver.is_busy) == (1, 4, True)
+    output = driver.take_output(cluster[1].now)
+    kinds = [type(message) for _, message in output.messages]
+    assert (kinds.count(m.Decisions), kinds.count(m.Answer), output.is_busy) == (1, 4, True)

@@ -4,7 +4,7 @@ import msgpack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pbftnet.protocol.execution.snapshots import _cut, _join
+from pbftnet.protocol.execution.snapshots import _join, cut
 from pbftnet.protocol.wire.values import decode_value, join_values, new_encoder
 from tests.protocol import decoders
 from tests.protocol.stories import commit
@@ -77,6 +77,6 @@ def test_an_overwritten_log_or_snapshot_stops_the_start_or_loses_nothing(file, o
 @quick
 @given(st.lists(st.binary(max_size=40)), st.integers(1, 50))
 def test_snapshot_pieces_survive_any_chunk_size(pieces, size):
-    chunks = list(_cut(iter(pieces), size))
+    chunks = list(cut(b"header", pieces, size))
     assert all(len(chunk) == size for chunk in chunks[:-1])
-    assert list(_join(iter(chunks))) == pieces
+    assert list(_join(iter(chunks))) == [b"header", *pieces]

@@ -10,9 +10,18 @@ from pbftnet.protocol.events import Equivocated
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.certificates import Vote
 from pbftnet.simulation import Simulation
-from pbftnet.simulation.behaviours import BadSignatures, Equivocate
-from pbftnet.simulation.workloads import Journal
-from tests.protocol.stories import commit, commit_only_at, has_prepared, logs, record, slot, views
+from pbftnet.simulation.faults.behaviours import BadSignatures, Equivocate
+from tests.protocol.stories import (
+    commit,
+    commit_only_at,
+    has_prepared,
+    logs,
+    parts,
+    record,
+    slot,
+    views,
+    with_commits,
+)
 
 # Core
 
@@ -26,7 +35,7 @@ def test_any_number_of_members_orders_requests(nodes):
 
 
 def test_no_vote_leaves_before_its_record_is_synced():
-    cluster = Simulation()
+    cluster = with_commits()
     cluster[2].sync_s = 1
     sent = record(cluster, Vote)
     commit(cluster, "a")
@@ -88,7 +97,7 @@ def test_a_fresh_proposal_from_the_future_gets_no_prepare():
 
 
 def test_certificates_hold_only_verified_votes():
-    cluster = Simulation()
+    cluster = with_commits()
     cluster.corrupt(0, BadSignatures(Random(0)))
     commit(cluster, "a")
     assert dict(slot(cluster, 1, 1).prepared.signatures).keys() == {1, 2, 3}
@@ -100,7 +109,7 @@ def test_a_backup_checks_a_bundle_s_signature_only_where_its_tag_is_wrong(spoils
     commit(cluster, "a")
     checked = []
     for id, node in cluster.nodes.items():
-        mempool = node.driver.mempool
+        mempool = parts(node).mempool
         verify = node.signer.verify
         mempool._signer = node.signer._replace(
             verify=lambda *signed, id=id, verify=verify: checked.append(id) or verify(*signed)
@@ -118,9 +127,9 @@ def test_equivocation_leaves_signed_evidence_that_survives_a_restart():
     cluster.run_for(1)
     assert Equivocated(0, 0, 1) in cluster[2].milestones
     cluster.crash(2), cluster.restart(2)
-    one, other = cluster[2].driver.equivocations.against[0].votes
+    one, other = parts(cluster[2]).equivocations.against[0].votes
     assert one.digest != other.digest
-    assert all(map(cluster[1].driver.epochs.notary.is_authentic, (one, other)))
+    assert all(map(parts(cluster[1]).epochs.notary.is_authentic, (one, other)))
     assert views(cluster, (1, 2, 3)) == [1] * 3
 
 
@@ -205,17 +214,6 @@ def test_calls_of_one_turn_travel_as_one_bundle_with_no_delay():
     assert all(call.done for call in calls)
 
 
-@pytest.mark.parametrize(("nodes", "repliers"), [(1, {0}), (4, {1, 2, 3}), (8, {3, 4, 5, 6, 7})])
-def test_a_crowded_batch_is_answered_by_two_f_plus_one_and_the_rest_on_request(nodes, repliers):
-    cluster = Simulation(nodes, crowded_bundles=1)
-    replies = record(cluster, m.Reply)
-    commit(cluster, "a")
-    cluster.run_for(0.01)
-    assert {sender for sender, _, _ in replies} == repliers
-    cluster.network.drop(m.Reply, senders=repliers - {0, nodes - 1})
-    commit(cluster, "b")
-
-
 def test_a_greedy_key_gets_one_bundle_a_batch_only_while_another_is_active():
     cluster = Simulation(bundle_requests=1, batch_bytes=800, checkpoint_interval=16, window=64)
     proposals = record(cluster, m.PrePrepare)
@@ -283,7 +281,7 @@ def test_a_read_takes_no_slot():
 
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_read_waits_for_the_highest_slot_that_the_replica_sent_a_commit_for(restarts):
-    cluster = Simulation()
+    cluster = with_commits()
     commit_only_at(cluster, 2, "a")
     if restarts:
         cluster.crash(3), cluster.restart(3)
@@ -298,17 +296,17 @@ def test_a_read_waits_for_the_highest_slot_that_the_replica_sent_a_commit_for(re
 
 
 def test_a_new_view_lowers_the_mark_to_its_last_slot():
-    cluster = Simulation()
+    cluster = with_commits()
     cluster.network.drop(m.Prepare, to={0, 1, 2})
     cluster.submit("a")
     cluster.run_until(lambda: has_prepared(cluster, 3, 1))
     cluster.network.isolate("alice")
     cluster.network.drop(m.ViewChange, senders={3})
     cluster.network.drop(m.PrePrepare)
-    assert cluster[3].driver.consensus.ordering.commit_mark == 1
+    assert parts(cluster[3]).consensus.ordering.vote_mark == 1
     cluster[0].driver.resign()
-    cluster.run_until(lambda: cluster[3].driver.consensus.entered_view == 1)
-    assert cluster[3].driver.consensus.ordering.commit_mark == 0
+    cluster.run_until(lambda: parts(cluster[3]).consensus.entered_view == 1)
+    assert parts(cluster[3]).consensus.ordering.vote_mark == 0
 
 
 def test_a_read_without_a_quorum_of_answers_is_ordered():
@@ -323,41 +321,24 @@ def test_a_read_without_a_quorum_of_answers_is_ordered():
 # Checkpoints
 
 
-@pytest.mark.parametrize("odd_ones", [{2}, {0, 1, 2, 3}])
-def test_a_replica_that_differs_stops_and_says_where(odd_ones):
-    cluster = Simulation()
-    for id in odd_ones:
-        cluster.corrupt(id)
-        cluster[id].app.execute = lambda request, context, id=id: id
-    with pytest.raises(pbftnet.Diverged, match="at sequence number 4"):
-        for request in "abcd":
-            cluster.submit(request)
-            cluster.run_for(0.02)
-
-
 def test_snapshots_grow_rarer_with_the_state_and_fall_on_the_same_slots():
-    taken = {}
-
-    class Counted(Journal):
-        def snapshot(self):
-            taken.setdefault(id(self), []).append(len(self.entries))
-            return super().snapshot()
-
-    cluster = Simulation(app=Counted)
-    commit(cluster, *["x" * 50] * 120)
-    cluster.run_until_quiet()
-    first, *others = taken.values()
-    gaps = [later - earlier for earlier, later in pairwise(first)]
-    assert others == [first] * 3
+    cluster, taken = Simulation(), [set(), set(), set(), set()]
+    for _ in range(160):
+        commit(cluster, "x" * 50)
+        cluster.run_for(0.01)
+        for id, node in cluster.nodes.items():
+            taken[id].add(node.status.gauges["snapshot_sequence"])
+    gaps = [later - earlier for earlier, later in pairwise(sorted(taken[0]))]
+    assert taken == [taken[0]] * 4
     assert gaps == sorted(gaps) and gaps[-1] > 2 * gaps[0]
 
 
 def test_voting_goes_on_while_a_snapshot_is_written():
-    cluster = Simulation(snapshot_after_bytes=1, chunk_bytes=8, batch_bytes=8)
+    cluster = with_commits(snapshot_after_bytes=1, chunk_bytes=8, batch_bytes=8)
     commit(cluster, *["x" * 1000] * 4)
     cluster.submit("next")
     cluster.run_until(lambda: has_prepared(cluster, 1, 5))
-    assert cluster[1].driver.is_busy and cluster[1].sequence == 4
+    assert parts(cluster[1]).applier.is_busy and cluster[1].sequence == 4
     cluster.run_until_quiet()
     assert views(cluster, range(4)) == [0] * 4
 

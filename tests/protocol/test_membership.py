@@ -9,7 +9,7 @@ from pbftnet.simulation import Simulation
 from pbftnet.simulation.cluster import new_member
 from pbftnet.simulation.workloads import VettedJournal
 from pbftnet.simulation.world import cheap_signer
-from tests.protocol.stories import commit, inject, logs, notary, record, views
+from tests.protocol.stories import commit, inject, logs, notary, parts, record, views, with_commits
 
 
 def change(cluster, **fields):
@@ -27,7 +27,7 @@ def test_a_change_takes_a_quorum_of_operators():
     cluster.run_until_quiet()
     assert last.result == [[0, 1, 3], 3, True]
     assert list(cluster.committee.by_id) == [0, 1, 2, 3, 4]
-    [handover] = cluster[4].driver.executor.system.membership.handovers
+    [handover] = parts(cluster[4]).executor.system.membership.handovers
     assert (handover.epoch, list(handover.approvals)) == (1, [0, 1, 3])
 
 
@@ -35,7 +35,7 @@ def test_a_client_cannot_approve():
     cluster = Simulation()
     call = cluster.client("alice").approve(Change(remove=0), 0)
     cluster.run_until_quiet()
-    assert "only a member" in call.failure.detail
+    assert call.failure.cause is m.Cause.NOT_ENDORSED
 
 
 def test_every_founder_can_be_replaced_while_a_client_follows():
@@ -47,7 +47,7 @@ def test_every_founder_can_be_replaced_while_a_client_follows():
     commit(cluster, "last")
     cluster.run_until_quiet()
     assert logs(cluster, (4, 5, 6, 7)) == [[0, 1, 2, 3, "last"]] * 4
-    assert cluster[7].driver.consensus.ordering.primary == 4
+    assert parts(cluster[7]).consensus.ordering.primary == 4
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_removed_member_counts_for_nothing():
 
 
 def test_slots_after_the_end_of_an_epoch_are_void_and_it_answers_no_reads():
-    cluster = Simulation(batch_bytes=1)
+    cluster = with_commits(batch_bytes=1)
     cluster.client(), cluster.run_for(0.1)
     cluster.approve(Change(add=new_member(4)), by=[0, 1])
     cluster.run_until_quiet()
@@ -96,16 +96,16 @@ def test_slots_after_the_end_of_an_epoch_are_void_and_it_answers_no_reads():
     cluster.submit("a")
     cluster.run_for(0.06)
     cluster.network.lift(no_commits)
-    cluster.run_until(lambda: cluster[1].driver.executor.epoch == 1)
+    cluster.run_until(lambda: parts(cluster[1]).executor.epoch == 1)
     answers = record(cluster, m.Answer)
     cluster.client("bob").query()
     cluster.run_for(1)
     end = cluster[1].sequence
-    assert cluster[1].driver.backlog.certificates[end + 1].epoch == 0
+    assert parts(cluster[1]).backlog.certificates[end + 1].epoch == 0
     assert (cluster[1].executed, answers) == ([], [])
     cluster.network.heal()
     cluster.run_until_quiet()
-    assert cluster[1].driver.archive.decision(end + 1).certificate.epoch == 1
+    assert cluster[1].store.decision(end + 1).certificate.epoch == 1
     assert logs(cluster, range(5)) == [["a"]] * 5
 
 
@@ -118,7 +118,7 @@ def test_a_member_that_slept_through_two_changes_rejoins():
         cluster.run_until_quiet()
     cluster.restart(2)
     cluster.run_until_quiet()
-    assert (cluster[2].driver.epochs.current.epoch, cluster[2].executed) == (2, [5, 6])
+    assert (parts(cluster[2]).epochs.current.epoch, cluster[2].executed) == (2, [5, 6])
 
 
 def test_client_keys_change_without_an_epoch_and_a_removed_one_cannot_be_replayed():
@@ -138,7 +138,7 @@ def test_client_keys_change_without_an_epoch_and_a_removed_one_cannot_be_replaye
 
 def test_slow_validation_holds_up_no_slot_and_trips_no_timer():
     cluster = Simulation(app=VettedJournal)
-    cluster.validation_s = 120
+    cluster.scene.validation_s = 120
     slow = cluster.submit({"valid": True}, endorse=True)
     commit(cluster, "a")
     cluster.run_until(lambda: slow.done, within_s=121)

@@ -9,8 +9,8 @@ from pbftnet.protocol.events import Restored
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Batch
 from pbftnet.simulation import Simulation
-from pbftnet.simulation.behaviours import LieInCatchUp
-from pbftnet.simulation.safety import check_bounds
+from pbftnet.simulation.faults.behaviours import LieInCatchUp
+from pbftnet.simulation.monitors.votes import check_bounds
 from pbftnet.storage.log import segment_name
 from tests.protocol.stories import (
     commit,
@@ -20,8 +20,10 @@ from tests.protocol.stories import (
     logs,
     mute,
     notary,
+    parts,
     record,
     views,
+    with_commits,
 )
 
 
@@ -58,7 +60,7 @@ def test_21_a_restarted_primary_proposes_nothing_else_in_the_same_slot(seed):
 @pytest.mark.parametrize("kind", [m.Prepare, m.Commit])
 @pytest.mark.parametrize("seed", range(5))
 def test_21_a_restarted_backup_votes_for_nothing_else(kind, seed):
-    cluster = Simulation(seed=seed)
+    cluster = with_commits(seed=seed)
     cluster.corrupt(0)
     cluster.network.drop(m.Commit)
     restart_after_sending(cluster, 2, kind)
@@ -72,7 +74,7 @@ def test_21_a_restarted_backup_votes_for_nothing_else(kind, seed):
 
 
 def test_21_a_restarted_replica_stays_out_of_the_view_that_it_left():
-    cluster = Simulation()
+    cluster = with_commits()
     cluster.corrupt(0)
     restart_after_sending(cluster, 2, m.ViewChange)
     sent = record(cluster, m.Prepare, m.ViewChange)
@@ -85,7 +87,7 @@ def test_21_a_restarted_replica_stays_out_of_the_view_that_it_left():
 
 
 def test_22_a_torn_tail_is_dropped_at_any_offset():
-    cluster = Simulation()
+    cluster = with_commits()
     commit(cluster, "a")
     cluster.run_for(0.1)
     name, files = segment_name(0), cluster[2].disk.files
@@ -99,14 +101,14 @@ def test_22_a_torn_tail_is_dropped_at_any_offset():
         files.update({name: bytearray(whole[:cut]), "extent": bytearray(extent)})
         cluster.restart(2)
         assert has_prepared(cluster, 2, 1)
-        assert 2 not in cluster[2].driver.consensus.ordering.slots
+        assert 2 not in parts(cluster[2]).consensus.ordering.slots
     cluster[2].sync_s = 0.001
     cluster.run_until_quiet()
     assert cluster[2].executed == ["a", "b"]
 
 
 def test_22_damage_to_any_synced_byte_stops_the_start():
-    cluster = Simulation()
+    cluster = with_commits()
     commit(cluster, "a")
     cluster.crash(2, loses_power=False)
     name = segment_name(0)
@@ -173,7 +175,7 @@ def test_24_two_replicas_with_empty_disks_follow_but_make_no_quorum():
     cluster.run_for(30)
     assert logs(cluster, range(4)) == [["a"]] * 4
     assert not call.done
-    assert [cluster[id].driver.consensus.votes for id in range(4)] == [True, True, False, False]
+    assert [parts(cluster[id]).consensus.may_vote for id in range(4)] == [True, True, False, False]
 
 
 def test_25_votes_for_future_views_and_slots_take_bounded_memory():
@@ -185,8 +187,8 @@ def test_25_votes_for_future_views_and_slots_take_bounded_memory():
         driver.from_peer(3, sign(m.Prepare, number, 1, bytes(32)), 0)
         driver.from_peer(3, sign(m.Commit, 0, number, bytes(32)), 0)
         driver.from_peer(3, sign(m.Checkpoint, 0, number, state.digest, state), 0)
-        driver.from_peer(3, cluster[3].driver.consensus.view_changes.sign(number, None, ()), 0)
-    check_bounds(driver)
-    assert len(driver.consensus.ordering.slots[1].prepares.votes) == 1
+        driver.from_peer(3, parts(cluster[3]).consensus.view_changes.sign(number, None, ()), 0)
+    check_bounds(driver.status(), cluster.limits)
+    assert len(parts(cluster[1]).consensus.ordering.slots[1].prepares.votes) == 1
     commit(cluster, "a")
     assert views(cluster, (0, 1, 2)) == [0] * 3

@@ -8,9 +8,9 @@ from pbftnet.protocol.events import Restored, ViewEntered
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Batch
 from pbftnet.simulation import Simulation
-from pbftnet.simulation.behaviours import Censor, Replay, Slow, proposing
 from pbftnet.simulation.client import MISCHIEF
-from tests.protocol.stories import Scripted, commit, logs, record, views
+from pbftnet.simulation.faults.behaviours import Censor, Replay, Slow
+from tests.protocol.stories import Scripted, commit, logs, parts, record, views
 
 
 def keep_busy(cluster, seconds, client="bob"):
@@ -47,16 +47,15 @@ def test_16_a_primary_that_censors_one_request_is_replaced():
     censored = cluster.submit("x")
     keep_busy(cluster, 2)
     assert censored.result == "x"
-    assert "overtake" in reasons(cluster)
+    assert "kept work waiting" in reasons(cluster)
 
 
 def test_16_a_later_request_cannot_displace_an_earlier_one():
-    def only_the_second(driver, to, message):
+    def only_the_second(me, to, message):
         if isinstance(message, m.PrePrepare):
             kept = tuple(bundle for bundle in message.batch.bundles if bundle.first == 1)
-            batch = Batch(message.batch.timestamp_ms, kept)
-            driver.backlog.store(message.prepare.sequence, batch)
-            return [proposing(driver, message.prepare, batch)]
+            batch = Batch(message.batch.timestamp_ms, kept, 1)
+            return [me.proposing(message.prepare, batch)]
         return [message]
 
     cluster = Simulation(bundle_requests=1)
@@ -96,24 +95,24 @@ def test_18_a_slow_primary_is_replaced(delay_s):
     cluster.corrupt(0, Slow(Random(0), delay_s))
     keep_busy(cluster, 5)
     assert views(cluster, (1, 2, 3)) == [1] * 3
-    assert "idled" in reasons(cluster)
+    assert "kept work waiting" in reasons(cluster)
 
 
 def test_18_a_timeout_that_delays_inflated_shrinks_again():
     cluster = Simulation(tick_s=0.02)
     cluster.network.latency_s = 0.4
     keep_busy(cluster, 10)
-    assert cluster[1].driver.consensus.suspicion.timeout_s > 5
+    assert parts(cluster[1]).consensus.suspicion.timeout_s > 5
     cluster.network.latency_s = 0.001
-    cluster.corrupt(cluster[1].driver.consensus.ordering.primary, Slow(Random(0), 0.9))
+    cluster.corrupt(parts(cluster[1]).consensus.ordering.primary, Slow(Random(0), 0.9))
     view = cluster[1].view
     keep_busy(cluster, 8)
-    assert cluster[2].driver.consensus.suspicion.timeout_s == 1
+    assert parts(cluster[2]).consensus.suspicion.timeout_s == 1
     assert cluster[2].view == view + 1
 
 
 def test_19_a_primary_cannot_block_reads_by_starving_one_backup():
-    def starve(driver, to, message):
+    def starve(me, to, message):
         is_kept = isinstance(message, m.PrePrepare | m.Decisions) and to == 3
         return [] if is_kept or isinstance(message, m.Reply | m.Answer) else [message]
 
@@ -132,7 +131,7 @@ def test_20_a_proposal_at_the_edge_of_the_window_needs_no_view_change():
     commit(cluster, 1, 2, 3, 4)
     fifth = cluster.submit(5)
     cluster.run_for(0.05)
-    assert [cluster[id].driver.consensus.checkpoints.sequence for id in (0, 1, 2)] == [4, 0, 0]
+    assert [parts(cluster[id]).consensus.checkpoints.sequence for id in (0, 1, 2)] == [4, 0, 0]
     cluster.network.lift(late)
     cluster.run_until(lambda: fifth.done)
     assert views(cluster, (0, 1, 2)) == [0] * 3

@@ -10,7 +10,7 @@ from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import NULL_BATCH
 from pbftnet.protocol.wire.certificates import Kind
 from pbftnet.simulation import Simulation
-from pbftnet.simulation.behaviours import LieInViewChange, forged_certificate, proposing
+from pbftnet.simulation.faults.behaviours import LieInViewChange
 from tests.protocol.stories import (
     Scripted,
     commit,
@@ -20,14 +20,16 @@ from tests.protocol.stories import (
     leave_view,
     logs,
     mute,
+    parts,
     record,
     refusals,
     views,
+    with_commits,
 )
 
 
 def test_a_request_committed_at_one_replica_survives_a_view_change():
-    cluster = Simulation()
+    cluster = with_commits()
     commit_only_at(cluster, 2, "a")
     cluster.crash(0)
     cluster.network.heal()
@@ -36,33 +38,33 @@ def test_a_request_committed_at_one_replica_survives_a_view_change():
 
 
 def test_06_a_new_view_that_drops_a_prepared_batch_is_refused():
-    cluster = Simulation()
+    cluster = with_commits()
     commit_only_at(cluster, 2, "a")
     cluster.corrupt(1, LieInViewChange(Random(0)))
     cluster[0].driver.resign()
     cluster.run_until_quiet()
     assert views(cluster, (0, 2, 3)) == [2] * 3
     assert refusals(cluster, 3) > 0
-    assert [cluster[id].driver.archive.decision(1).ran for id in (0, 3)] == [(("alice", 1),)] * 2
+    assert [cluster[id].store.decision(1).ran for id in (0, 3)] == [(("alice", 1),)] * 2
 
 
 def test_06_a_new_primary_cannot_propose_into_a_carried_slot():
-    def propose_null(driver, to, message):
+    def propose_null(me, to, message):
         if isinstance(message, m.Prepare) and message.view == 1:
-            return [proposing(driver, message, NULL_BATCH)]
+            return [me.proposing(message, NULL_BATCH)]
         return [message]
 
-    cluster = Simulation()
+    cluster = with_commits()
     commit_only_at(cluster, 2, "a")
     cluster.corrupt(1, Scripted(propose_null))
     cluster[0].driver.resign()
     cluster.run_until_quiet()
-    assert [cluster[id].driver.archive.decision(1).ran for id in (0, 3)] == [(("alice", 1),)] * 2
+    assert [cluster[id].store.decision(1).ran for id in (0, 3)] == [(("alice", 1),)] * 2
 
 
 @pytest.mark.parametrize("order", list(permutations([0, 1, 3])))
 def test_07_a_forged_certificate_hides_no_true_one(order):
-    cluster = Simulation()
+    cluster = with_commits()
     cluster.network.drop(m.Commit, when=lambda message: message.view == 0)
     cluster.submit("a")
     cluster.run_until(lambda: all(has_prepared(cluster, id, 1) for id in range(4)))
@@ -71,20 +73,20 @@ def test_07_a_forged_certificate_hides_no_true_one(order):
     for id in (0, 1, 2) * 2:
         leave_view(cluster, id)
     cluster.run_for(0.01)
-    liar = cluster[3].driver
-    forged = (forged_certificate(liar, Kind.PREPARE, 1, 1),)
-    view_changes = {id: cluster[id].driver.consensus.view_changes.latest[id] for id in (0, 1)}
+    liar = cluster[3].insider
+    forged = (liar.forged_certificate(Kind.PREPARE, 1, 1),)
+    view_changes = {id: parts(cluster[id]).consensus.view_changes.latest[id] for id in (0, 1)}
     view_changes[3] = liar.consensus.view_changes.sign(2, None, forged)
     for id in order:
         inject(cluster, id, [2], view_changes[id])
     cluster.network.lift(held_back)
     cluster.run_until_quiet()
     assert views(cluster, (0, 1, 2)) == [2] * 3
-    assert cluster[0].driver.archive.decision(1).ran == (("alice", 1),)
+    assert cluster[0].store.decision(1).ran == (("alice", 1),)
 
 
 def test_08_replicas_prepared_on_different_batches_take_the_higher_view():
-    cluster = Simulation()
+    cluster = with_commits()
     network = cluster.network
     network.drop(m.Prepare, to={0, 1, 3})
     cluster.client("alice").submit("a")
@@ -95,7 +97,7 @@ def test_08_replicas_prepared_on_different_batches_take_the_higher_view():
     network.drop(m.Prepare, to={3}, when=lambda message: message.view == 0)
     network.drop(m.Forward)
     cluster[0].driver.resign()
-    cluster.run_until(lambda: cluster[1].driver.consensus.entered_view == 1)
+    cluster.run_until(lambda: parts(cluster[1]).consensus.entered_view == 1)
     cluster.client("bob").submit("b")
     cluster.run_until(lambda: has_prepared(cluster, 3, 1))
     assert not has_prepared(cluster, 1, 1)
@@ -107,10 +109,10 @@ def test_08_replicas_prepared_on_different_batches_take_the_higher_view():
 
 
 def test_09_one_replica_cannot_drag_the_view_upwards():
-    cluster = Simulation()
+    cluster = with_commits()
     cluster.corrupt(3)
     for view in (1, 1000, 2**60):
-        view_change = cluster[3].driver.consensus.view_changes.sign(view, None, ())
+        view_change = parts(cluster[3]).consensus.view_changes.sign(view, None, ())
         inject(cluster, 3, [0, 1, 2], view_change)
         commit(cluster, view)
         cluster.run_for(3)
@@ -118,14 +120,14 @@ def test_09_one_replica_cannot_drag_the_view_upwards():
 
 
 def test_10_lost_view_changes_are_sent_again():
-    cluster = Simulation()
+    cluster = with_commits()
     cluster.run_for(0.1)
     cluster.network.drop(senders={1, 2, 3}, to={1, 2, 3})
     cluster.submit("a")
     for id in range(4):
         leave_view(cluster, id)
     cluster.run_for(0.5)
-    held = [len(cluster[id].driver.consensus.view_changes.latest) for id in range(4)]
+    held = [len(parts(cluster[id]).consensus.view_changes.latest) for id in range(4)]
     assert held == [4, 2, 2, 2]
     cluster.network.heal()
     cluster.run_until_quiet()
@@ -135,7 +137,7 @@ def test_10_lost_view_changes_are_sent_again():
 
 def test_11_recovery_does_not_depend_on_the_length_of_the_outage():
     # A timeout of 30 s makes the simulated day 2,880 timeouts long.
-    cluster = Simulation(timeout_s=30, tick_s=10)
+    cluster = with_commits(timeout_s=30, tick_s=10)
     commit(cluster, "first")
     cluster.crash(2), cluster.crash(3)
     for hour in range(24):
@@ -148,7 +150,7 @@ def test_11_recovery_does_not_depend_on_the_length_of_the_outage():
 
 
 def test_11_seventy_failed_views_cause_no_storm_and_still_end():
-    cluster = Simulation(tick_s=0.25)
+    cluster = with_commits(tick_s=0.25)
     new_views = cluster.network.drop(m.NewView, m.PrePrepare)
     cluster.submit("a")
     cluster.run_until(lambda: cluster[0].view >= 70, within_s=3000)
@@ -160,42 +162,41 @@ def test_11_seventy_failed_views_cause_no_storm_and_still_end():
     assert logs(cluster, range(4)) == [["a"]] * 4
 
 
-def test_12_a_lone_view_changer_follows_along_and_is_there_when_needed():
+@pytest.mark.parametrize("others_restart", [False, True])
+def test_12_a_replica_that_left_a_view_alone_takes_the_others_along(others_restart):
     cluster = Simulation()
     commit(cluster, "a")
     cluster.network.isolate(3)
     leave_view(cluster, 3)
     cluster.run_for(1)
+    for id in range(4) if others_restart else ():
+        cluster.crash(id), cluster.restart(id)
     cluster.network.heal()
-    votes = record(cluster, m.Prepare, m.Commit)
-    commit(cluster, "b", "c")
-    cluster.run_until_quiet()
-    assert views(cluster, range(4)) == [0, 0, 0, 1]
-    assert cluster[3].executed == ["a", "b", "c"]
-    assert not [vote for sender, _, vote in votes if sender == 3 and vote.sequence > 1]
+    cluster.run_for(2)
+    assert [cluster[id].status.entered_view for id in range(4)] == [1] * 4
     cluster.crash(2)
-    commit(cluster, "d")
+    commit(cluster, "b")
     assert views(cluster, (0, 1, 3)) == [1] * 3
 
 
 def test_13_a_view_change_executes_nothing_twice():
-    cluster = Simulation(checkpoint_interval=10, window=40)
+    cluster = with_commits(checkpoint_interval=10, window=40)
     cluster.network.drop(m.Checkpoint, m.StableCheckpoint, to={2})
     commit(cluster, *range(13))
     cluster.run_for(0.01)
-    assert (cluster[2].sequence, cluster[2].driver.consensus.checkpoints.sequence) == (13, 0)
+    assert (cluster[2].sequence, parts(cluster[2]).consensus.checkpoints.sequence) == (13, 0)
     sent = record(cluster, m.Prepare, m.Fetch)
     cluster.crash(0)
     commit(cluster, 13)
     cluster.run_for(0.01)
-    assert cluster[2].driver.consensus.checkpoints.sequence == 10
+    assert parts(cluster[2]).consensus.checkpoints.sequence == 10
     assert {vote.sequence for sender, _, vote in sent if sender == 2} == {11, 12, 13, 14}
     assert cluster[2].executed == list(range(14))
     assert not any(isinstance(each, Restored) for each in cluster[2].milestones)
 
 
 def test_13_a_commit_that_arrives_with_the_new_view_runs_once():
-    cluster = Simulation()
+    cluster = with_commits()
     commits = record(cluster, m.Commit)
     commit_only_at(cluster, 2, "a")
     cluster[0].driver.resign()
@@ -209,15 +210,15 @@ def test_13_a_commit_that_arrives_with_the_new_view_runs_once():
 
 
 def test_14_a_carried_batch_is_not_judged_by_the_clock():
-    cluster = Simulation(tick_s=0.25)
+    cluster = with_commits(tick_s=0.25)
     cluster.network.drop(m.Commit, when=lambda message: message.view == 0)
     cluster.submit("a")
     cluster.run_until(lambda: all(has_prepared(cluster, id, 1) for id in range(4)))
-    proposed = cluster[1].driver.consensus.ordering.slots[1].prepared.digest
+    proposed = parts(cluster[1]).consensus.ordering.slots[1].prepared.digest
     cluster.pause(2, 1800), cluster.pause(3, 1800)
     # Their clocks also go back, so that the batch is both long past and far ahead.
     cluster[2].clock_error_s = -7200
     cluster.run_for(1800)
     cluster.run_until_quiet(within_s=30)
-    assert cluster[2].driver.archive.decision(1).certificate.digest == proposed
-    assert cluster[2].driver.archive.decision(1).certificate.view > 0
+    assert cluster[2].store.decision(1).certificate.digest == proposed
+    assert cluster[2].store.decision(1).certificate.view > 0

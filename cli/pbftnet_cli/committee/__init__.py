@@ -9,5 +9,6 @@ COMMANDS = {
     "up": Command("node:up", "Run every node of this folder, until Ctrl-C."),
     "status": Command("status:status", "Show who leads, who lags and who is unreachable."),
     "member": Command("member:app", "Change the members or clients of a running committee."),
+    "upgrade": Command("member:upgrade", "Switch the committee to a new version of its rules."),
     "verify": Command("verify:verify", "Check a receipt against the committee file, offline."),
 }

@@ -4,7 +4,6 @@ import asyncio
 import json
 import stat
 from dataclasses import replace as with_fields
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +11,7 @@ import typer
 
 import pbftnet
 from pbftnet import Change, Config, ConfigError, Member
+from pbftnet.admin.reconfigure import observers_of
 from pbftnet.client.client import DEFAULT_TIMEOUT_S
 from pbftnet.config.file import member_table
 from pbftnet.config.key_files import status_key
@@ -21,10 +21,9 @@ from pbftnet_cli.options import (
     ConfigOption,
     JsonOption,
     TimeoutOption,
-    is_on_chain,
 )
 from pbftnet_cli.text import one_line
-lazy from pbftnet_chain import ChainError, open_meta, sign_handover
+lazy from pbftnet_chain import ChainError, open_meta
 
 app = typer.Typer(
     help="Change the members or clients of a running committee. A change takes effect once a "
@@ -38,14 +37,49 @@ Leaver = Annotated[str, typer.Argument(metavar="ID|NAME", help="A member's id or
 @app.command()
 def add(
     card: CardArgument,
+    observer: Annotated[
+        bool, typer.Option("--observer", help="It follows and verifies, and has no vote.")
+    ] = False,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Approve adding a member or a client."""
+    """Approve adding a member, an observer or a client."""
     new = pbftnet.read_card(card)
-    change = Change(add=new) if isinstance(new, Member) else Change(add_client=new)
+    if isinstance(new, Member):
+        change = Change(add_observer=new) if observer else Change(add=new)
+    elif observer:
+        raise ConfigError(f"{card} is a client's card. An observer needs a node's.")
+    else:
+        change = Change(add_client=new)
     _approve(change, config, timeout, as_json)
+
+
+@app.command()
+def promote(
+    id: Annotated[int, typer.Argument(help="An observer that has caught up.")],
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve giving an observer a vote."""
+    current, _ = _ask(config, None)
+    if id not in current.nodes:
+        raise ConfigError(f"there is no observer {id}. See `pbftnet member list`.")
+    _approve(Change(add=current.nodes[id]), config, timeout, as_json, is_running=True)
+
+
+def upgrade(
+    version: Annotated[int, typer.Argument(min=1, max=2**31 - 1, help="Of the application.")],
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve switching to a new version of the application's rules.
+
+    It takes effect once a quorum of operators have run this; each key in this folder counts.
+    """
+    _approve(Change(version=version), config, timeout, as_json)
 
 
 @app.command()
@@ -56,9 +90,12 @@ def remove(
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Approve removing a member or a client."""
+    """Approve removing a member, an observer or a client."""
     id = None if client else _member_id(old)
-    change = Change(remove_client=old) if id is None else Change(remove=id)
+    if id is None:
+        change = Change(remove_client=old)
+    else:
+        change = Change(remove_observer=id) if _is_observer(id, config) else Change(remove=id)
     _approve(change, config, timeout, as_json)
 
 
@@ -75,7 +112,8 @@ def replace(
     if not isinstance(new, Member):
         change = Change(add_client=new, remove_client=old)
     elif (id := _member_id(old)) is not None:
-        change = Change(add=new, remove=id)
+        is_observer = _is_observer(id, config)
+        change = Change(add_observer=new, remove_observer=id) if is_observer else Change(new, id)
     else:
         raise ConfigError(f"{card} is a member's card, so name the member it replaces by its id.")
     _approve(change, config, timeout, as_json)
@@ -91,11 +129,16 @@ def list_all(
     clients = {name: public.hex() for name, public in sorted((found.clients or {}).items())}
     if as_json:
         members = [member_table(member) for member in committee.members]
-        print(json.dumps({"epoch": committee.epoch, "members": members, "clients": clients}))
+        observers = [member_table(observer) for observer in current.observers]
+        listed = {"members": members, "observers": observers, "clients": clients}
+        print(json.dumps({"epoch": committee.epoch, **listed}))
         return
     print(f"Epoch {committee.epoch}. A change needs {committee.quorum} of these members:")
     for m in committee.members:
         print(one_line(f"  {m.id}  {m.public_key.hex()}  {m.address}  {m.account}".rstrip()))
+    for m, executed in observers_of(found).items():
+        state = "not connected" if executed is None else f"at sequence {executed}"
+        print(one_line(f"Observer {m.id}  {m.public_key.hex()}  {m.address}  {state}"))
     print("Clients:", *(f"  {name}  {public}" for name, public in clients.items()), sep="\n")
 
 
@@ -133,26 +176,33 @@ def _ask(path: Path, key: str | None) -> tuple[Config, pbftnet.CommitteeStatus]:
     return pbftnet.current_config(config, found), found
 
 
+def _is_observer(id: int, path: Path) -> bool:
+    if id in pbftnet.load_config(path).committee.by_id:
+        return False
+    return any(each.id == id for each in _ask(path, None)[0].observers)
+
+
 def _member_id(text: str) -> int | None:
     digits = text.removeprefix("node-")
     return int(digits) if digits.isdecimal() and len(digits) < 19 else None
 
 
-def _approve(change: Change, path: Path, timeout: float, as_json: bool) -> None:
-    config, attach = pbftnet.load_config(path), None
-    if is_on_chain(config) and change.changes_members:
-        attach = partial(sign_handover, config)
-    approval, current = asyncio.run(pbftnet.approve_change(config, change, attach, timeout))
+def _approve(
+    change: Change, path: Path, timeout: float, as_json: bool, is_running: bool = False
+) -> None:
+    config = pbftnet.load_config(path)
+    approval, current = asyncio.run(pbftnet.approve_change(config, change, timeout))
     if approval.done:
         updated = None if current is None else _update(current)
-        lines = ["The change is in force.", updated, *_next_steps(change)]
-        if change.add is not None and is_on_chain(config):
+        lines = ["The change is in force.", updated, *([] if is_running else _next_steps(change))]
+        if change.add is not None and config.is_on_chain:
             lines.append(asyncio.run(_fund(config, change.add)))
     else:
         lines = [
             f"Approved by {', '.join(f'node {id}' for id in approval.approvals)}: "
             f"{len(approval.approvals)} of the {approval.needed} needed.",
-            "More operators must run the same command. After that, run `pbftnet member update`.",
+            "More operators must run the same command."
+            + ("" if change.version else " After that, run `pbftnet member update`."),
         ]
     print(json.dumps(approval._asdict()) if as_json else "\n".join(filter(None, lines)))
 
@@ -167,11 +217,16 @@ def _update(current: Config) -> str | None:
 
 def _next_steps(change: Change) -> list[str]:
     steps = []
-    if change.remove is not None:
-        steps.append(f"Stop node {change.remove}. Its key counts for nothing now.")
-    if change.add is not None:
+    if change.version is not None:
         steps.append(
-            f"Start `pbftnet node --id {change.add.id}` now, beside its keys/ and a file of this "
+            f"Requests now run under version {change.version}. A node whose code lacks it waits "
+            "until it is restarted with newer code; `pbftnet status` shows which do."
+        )
+    for leaver in {change.remove, change.remove_observer} - {None}:
+        steps.append(f"Stop node {leaver}. Its key counts for nothing now.")
+    if (newcomer := change.add or change.add_observer) is not None:
+        steps.append(
+            f"Start `pbftnet node --id {newcomer.id}` now, beside its keys/ and a file of this "
             "epoch, which `pbftnet member export FILE` writes. It fetches the state by itself."
         )
     if change.add_client is not None:

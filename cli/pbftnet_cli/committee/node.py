@@ -15,7 +15,7 @@ from pbftnet.p2p.addresses import parse_address
 from pbftnet.signals import until_signalled
 from pbftnet.storage.folder import lock_data_folder
 from pbftnet_cli.committee.logs import Level, start_logging
-from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption, is_on_chain
+from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
 lazy from pbftnet_chain import anchor, vet_approval
 
 LevelOption = Annotated[Level, typer.Option(help="The least that is logged.")]
@@ -50,7 +50,7 @@ def node(
         loaded = replace(loaded, listen=loaded.listen | {id: str(parse_address(listen))})
     application = pbftnet.load_application(app or loaded.app)
     daemon = pbftnet.Daemon(loaded, id, application, metrics=None if metrics == "off" else metrics)
-    if is_on_chain(loaded):
+    if loaded.is_on_chain:
         daemon = replace(daemon, beside=[anchor], vet_approval=vet_approval(loaded))
     daemon.run()
 

@@ -20,7 +20,6 @@ from pbftnet_cli.options import (
     ConfigOption,
     JsonOption,
     TimeoutOption,
-    is_on_chain,
 )
 from pbftnet_cli.text import one_line
 lazy from pbftnet_chain import open_meta
@@ -62,7 +61,7 @@ async def _show(
         try:
             while True:
                 summary = _summarise(await pbftnet.survey(client, timeout))
-                summary["chain"] = await _chain_view(config) if is_on_chain(config) else None
+                summary["chain"] = await _chain_view(config) if config.is_on_chain else None
                 if as_json:
                     print(json.dumps(summary), flush=True)
                 elif watch and console.is_terminal:

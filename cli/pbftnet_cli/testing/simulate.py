@@ -25,6 +25,10 @@ def simulate(
         str | None,
         typer.Option(help="module:function that takes a random.Random and returns a request."),
     ] = None,
+    clients: Annotated[
+        list[str] | None,
+        typer.Option("--clients", "--client", metavar="NAME,…", help="Who calls your application."),
+    ] = None,
     trace: Annotated[
         bool, typer.Option(help="Run the first seed alone, and print it all.")
     ] = False,
@@ -33,11 +37,14 @@ def simulate(
 ) -> None:
     """Run the real protocol code under seeded faults, and exit 1 if any promise is broken."""
     started, totals, failed = time.monotonic(), Counter[str](), None
+    names = list(dict.fromkeys(name.strip() for each in clients or () for name in each.split(",")))
     out = sys.stderr if as_json else sys.stdout
     if trace:
-        runs = iter([run_named(app, workload, first_seed, lambda line: print(line, file=out))])
+        runs = iter(
+            [run_named(app, workload, names, first_seed, lambda line: print(line, file=out))]
+        )
     else:
-        runs = sweep(range(first_seed, first_seed + seeds), app, workload, jobs)
+        runs = sweep(range(first_seed, first_seed + seeds), app, workload, names, jobs)
     console = Console(stderr=True)
     is_quiet = trace or not console.is_terminal
     for run in track(runs, "Simulating", seeds, console=console, transient=True, disable=is_quiet):
@@ -63,6 +70,7 @@ def simulate(
         options = [
             *(["--app", app] if app else []),
             *(["--workload", workload] if workload else []),
+            *(["--clients", ",".join(names)] if names else []),
         ]
         replay = ["pbftnet", "simulate", "--first-seed", str(failed.seed), "--trace", *options]
         print(f"Violation at seed {failed.seed}: {failed.violation}", file=out)
@@ -71,6 +79,7 @@ def simulate(
     if totals["raised"] == totals["requests"]:
         print(
             "pbftnet: the application raised on every request, so little was tested. "
-            "Give it requests that it understands with --workload module:function.",
+            "Give it requests that it understands with --workload module:function, and "
+            "callers that it knows with --clients.",
             file=sys.stderr,
         )

@@ -1,4 +1,4 @@
-"""Batches and commit certificates on their way from ordering or catch-up to execution."""
+"""Batches and their certificates on their way from ordering or catch-up to execution."""
 
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.bundles import NULL_BATCH, Batch
@@ -13,15 +13,18 @@ class Backlog:
         self.executed = 0
         self.certificates: dict[int, Certificate] = {}
         self._cached: dict[int, Batch] = {}
-        self._cached_bytes = 0
+        self.waiting_bytes = 0
+        self.stored_bytes = 0
+        """Of all batches since the start."""
 
     def store(self, sequence: int, batch: Batch) -> None:
         if not self.has_batch(sequence, batch.digest):
             self._archive.append(StoredBatch(sequence, batch.digest, batch))
+            self.stored_bytes += batch.size
         self._uncache(sequence)
-        if sequence > self.executed and self._cached_bytes < self._limits.backlog_bytes:
+        if sequence > self.executed and self.waiting_bytes < self._limits.backlog_bytes:
             self._cached[sequence] = batch
-            self._cached_bytes += batch.size
+            self.waiting_bytes += batch.size
 
     def has_batch(self, sequence: int, digest: bytes) -> bool:
         return digest == NULL_BATCH.digest or self._archive.has_batch(sequence, digest)
@@ -71,4 +74,4 @@ class Backlog:
 
     def _uncache(self, sequence: int) -> None:
         if batch := self._cached.pop(sequence, None):
-            self._cached_bytes -= batch.size
+            self.waiting_bytes -= batch.size

@@ -1,4 +1,7 @@
-"""Fetching what this replica missed, and serving others. Only certified data is believed."""
+"""Fetching what this replica missed, and serving others. Only certified data is believed.
+
+This is the state transfer that §4.4 of the PBFT paper leaves open.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -7,8 +10,8 @@ from pbftnet.errors import ProtocolError
 from pbftnet.protocol.consensus.backlog import Backlog
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.outbox import Outbox
-from pbftnet.protocol.wire.certificates import Kind
-from pbftnet.protocol.wire.encoding import hash_bytes
+from pbftnet.protocol.wire.bundles import is_decided
+from pbftnet.protocol.wire.encoding import encode, hash_bytes
 from pbftnet.protocol.wire.epochs import Epochs
 from pbftnet.protocol.wire.messages import CertifiedSnapshot, Chunk, Decisions, Fetch, FetchChunk
 from pbftnet.protocol.wire.records import Archive
@@ -27,6 +30,8 @@ def serve(
     wants_snapshot = fetch.needs_snapshot or not archive.has_decision(fetch.after + 1)
     if wants_snapshot and snapshot is not None and snapshot.manifest.sequence > fetch.after:
         return snapshot
+    if fetch.needs_snapshot:
+        return Decisions(())
     decisions, size = [], 0
     for sequence in range(fetch.after + 1, fetch.after + 1 + limits.fetch_slots):
         decided = archive.decision(sequence)
@@ -34,7 +39,7 @@ def serve(
         if decided is None or batch is None or size >= limits.fetch_bytes:
             break
         decisions.append((decided.certificate, batch))
-        size += batch.size
+        size += len(encode(decisions[-1]))
     return Decisions(tuple(decisions))
 
 
@@ -112,7 +117,7 @@ class CatchUp:
                 or not 0 < certificate.sequence - executed <= self._limits.fetch_slots
             ):
                 continue
-            if certificate.digest != batch.digest or not notary.is_valid(certificate, Kind.COMMIT):
+            if not is_decided(batch, certificate, notary):
                 self._answered(source, now, useful=False)
                 raise ProtocolError("a decision is not backed by its certificate")
             self._backlog.decide(certificate)

@@ -2,7 +2,8 @@
 
 from pbftnet.errors import ProtocolError
 from pbftnet.protocol.consensus.backlog import Backlog
-from pbftnet.protocol.consensus.checkpoints import Checkpoints, DivergenceCheck
+from pbftnet.protocol.consensus.checkpoints import Checkpoints
+from pbftnet.protocol.consensus.divergence import Divergence
 from pbftnet.protocol.consensus.equivocation import Equivocations
 from pbftnet.protocol.consensus.mempool import Mempool
 from pbftnet.protocol.consensus.ordering import Ordering
@@ -12,8 +13,16 @@ from pbftnet.protocol.consensus.view_change import ViewChanges, plan_view
 from pbftnet.protocol.events import ViewEntered
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.outbox import Outbox
-from pbftnet.protocol.wire.certificates import Notary
-from pbftnet.protocol.wire.messages import NewView, PrePrepare, StableCheckpoint, Status, ViewChange
+from pbftnet.protocol.wire.certificates import Kind, Notary, VoteSet
+from pbftnet.protocol.wire.messages import (
+    NewView,
+    PrePrepare,
+    StableCheckpoint,
+    Status,
+    Suspect,
+    Suspected,
+    ViewChange,
+)
 from pbftnet.protocol.wire.records import Accepted, LogRecord, Prepared
 
 
@@ -21,7 +30,7 @@ class Consensus:
     def __init__(
         self,
         id: int,
-        votes: bool,
+        may_vote: bool,
         notary: Notary,
         limits: Limits,
         outbox: Outbox,
@@ -29,30 +38,33 @@ class Consensus:
         mempool: Mempool,
         peers: Peers,
         equivocations: Equivocations,
-        divergence: DivergenceCheck,
+        divergence: Divergence,
     ) -> None:
         self._id = id
         self.committee = notary.committee
-        self.votes = votes and id in self.committee.by_id
+        self.may_vote = may_vote and id in self.committee.by_id
+        self._notary = notary
         self._limits = limits
         self._outbox = outbox
-        self._backlog = backlog
         self._peers = peers
         self._equivocations = equivocations
         self._divergence = divergence
         self.ordering = Ordering(
-            id, self.votes, notary, limits, outbox, backlog, mempool, equivocations
+            id, self.may_vote, notary, limits, outbox, backlog, mempool, equivocations
         )
         self.checkpoints = Checkpoints(id, notary, limits, divergence)
         self.view_changes = ViewChanges(notary, limits)
-        self.suspicion = Suspicion(limits, outbox, self.ordering, mempool, peers)
+        self.suspicion = Suspicion(
+            self.committee.f, limits, outbox, self.ordering, backlog, mempool, peers
+        )
         self.resigning = False
         self.entered_view = 0
         self._new_view: NewView | None = None
         self._suspicion_reason: str | None = None
         self._reason = ""
-        self._announced: tuple[int, bool, bool] | None = None
-        self._announced_at = 0.0
+        self._suspected: Suspected | None = None
+        self._own_suspicion: Suspect | None = None
+        self.is_settled = True
 
     # Checkpoints
 
@@ -69,25 +81,25 @@ class Consensus:
 
     # View change
 
-    def on_view_change(self, view_change: ViewChange) -> None:
+    def on_view_change(self, view_change: ViewChange, now: float) -> None:
         self.view_changes.add(view_change)
         view = self.view_changes.view_to_join()
-        if view > self.ordering.view:
+        if view > self.ordering.view and self.may_vote:
             self._leave_for(view, self._suspicion_reason or "other members had left the view")
         ordering = self.ordering
         if (
-            self.votes
+            self.may_vote
             and not ordering.active
             and ordering.primary == self._id
             and (new_view := self.view_changes.sign_new_view(ordering.view))
         ):
             self._outbox.persist(new_view)
             self._outbox.broadcast_after_sync(new_view)
-            self._enter(new_view)
+            self._enter(new_view, now)
             # Nobody may be shown it before it is on disk; it comes back here once it is.
             self._new_view = None
 
-    def on_new_view(self, new_view: NewView) -> None:
+    def on_new_view(self, new_view: NewView, now: float) -> None:
         ordering = self.ordering
         if new_view.view < ordering.view or (new_view.view == ordering.view and ordering.active):
             return
@@ -96,7 +108,18 @@ class Consensus:
         if new_view.view > ordering.view:
             self._reason = "the committee had moved on"
         self._outbox.persist(new_view)
-        self._enter(new_view)
+        self._enter(new_view, now)
+
+    def on_suspected(self, suspected: Suspected) -> None:
+        """So no replica stays alone in having left a view, whatever the others have forgotten."""
+        certificate = suspected.certificate
+        if certificate.view >= self.ordering.view and self.may_vote:
+            if not self._notary.is_valid(certificate, Kind.SUSPICION):
+                raise ProtocolError("a suspicion is not backed by its certificate")
+            self._suspected = suspected
+            self._outbox.persist(suspected)
+            reason = self._suspicion_reason or "a quorum had suspected the primary"
+            self._leave_for(certificate.view + 1, reason)
 
     def on_own_new_view(self, new_view: NewView) -> None:
         if new_view.view == self.ordering.view:
@@ -106,96 +129,99 @@ class Consensus:
         self._reason, self._suspicion_reason = reason, None
         self.ordering.leave_view(view)
         self.suspicion.on_view_left()
-        if self.votes:
-            prepared = self.ordering.prepared_certificates()
-            view_change = self.view_changes.sign(view, self.checkpoints.stable, prepared)
-            self._outbox.persist(view_change)
-            self._outbox.broadcast_after_sync(view_change)
+        prepared, accepted = self.ordering.prepared_certificates(), self.ordering.acceptances()
+        view_change = self.view_changes.sign(view, self.checkpoints.stable, prepared, accepted)
+        self._outbox.persist(view_change)
+        self._outbox.broadcast_after_sync(view_change)
 
-    def _enter(self, new_view: NewView) -> None:
-        self._install(new_view)
+    def _enter(self, new_view: NewView, now: float) -> None:
+        self._install(new_view, now)
         self.suspicion.restart()
         self._suspicion_reason = None
         self._outbox.counters["view_changes"] += 1
         view = new_view.view
-        self._outbox.milestones.append(
+        self._outbox.news.append(
             ViewEntered(self.committee.epoch, view, self.committee.primary(view), self._reason)
         )
 
-    def _install(self, new_view: NewView) -> None:
-        plan = plan_view(new_view.view_changes)
+    def _install(self, new_view: NewView, now: float) -> None:
+        plan = plan_view(new_view.view_changes, self.committee.f)
         if plan.stable is not None:
             self.on_stable(plan.stable)
         self._new_view, self.entered_view = new_view, new_view.view
-        self.ordering.enter_view(new_view.view, plan.last, plan.digests)
+        self.ordering.enter_view(new_view.view, plan.last, plan.digests, now)
 
     # Suspicion
 
-    def tick(self, elapsed: float, is_behind: bool) -> None:
+    @property
+    def suspects(self) -> bool:
+        return self._suspicion_reason is not None
+
+    def tick(self, elapsed: float, executing_s: float | None, due_tick: int | None) -> None:
+        """`executing_s` is None where this replica is too far behind to judge anyone."""
         ordering = self.ordering
         if not ordering.active:
             if self.view_changes.has_quorum_from(ordering.view):
                 self.suspicion.await_new_view(elapsed)
-        elif is_behind:
-            self.suspicion.reason = None
+        elif executing_s is None or self._id not in self.committee.by_id:
+            self.suspicion.restart()
         elif ordering.primary != self._id:
-            self.suspicion.judge_primary(elapsed)
+            self.suspicion.judge_primary(elapsed, executing_s, due_tick)
 
-    def review(self, now: float) -> None:
-        """Echo a suspicion at f+1, leave the view at a quorum, and tell the others."""
-        view = self.ordering.view
-        statuses = self._peers.fresh_statuses(now)
+    def review(self, now: float, is_able: bool) -> None:
+        """Echo a suspicion at f+1, and leave the view at a quorum."""
+        view, statuses = self.ordering.view, self._peers.fresh_statuses(now)
         suspecting = {
-            id
+            id: status.suspicion
             for id, status in statuses.items()
             if status.epoch == self.committee.epoch
             and (status.view, status.suspects) > (view, False)
         }
-        self._suspicion_reason = self._own_reason(suspecting)
-        suspecting.update(id for id, each in self.view_changes.latest.items() if each.view > view)
-        if self._suspicion_reason is None and len(suspecting) > self.committee.f:
-            self._suspicion_reason = "other members suspected the primary"
-        if self._suspicion_reason and len(suspecting) + 1 >= self.committee.quorum:
-            self._leave_for(view + 1, self._suspicion_reason)
-            self._suspicion_reason = self._own_reason(set())
+        # Or a committee in which nobody can execute would go round and round.
+        is_outdone = not is_able and sum(s.is_able for s in statuses.values()) > self.committee.f
+        reason = self._own_reason(now, self.ordering.primary in suspecting, is_outdone)
+        left = {id for id, each in self.view_changes.latest.items() if each.view > view}
+        if reason is None and len(left | suspecting.keys()) > self.committee.f:
+            reason = "other members suspected the primary"
+        self._suspicion_reason = reason
+        if self.may_vote and len(suspecting) + 1 >= self.committee.quorum:
+            votes = VoteSet[Suspect]()
+            own = self.suspicion_of(view)
+            for id, vote in (*suspecting.items(), (self._id, own)):
+                if vote is not None and (vote.signer, vote.sequence) == (id, 0):
+                    votes.add(vote)
+            if own is not None and (certificate := votes.certify(self._notary, own)):
+                self.on_suspected(Suspected(certificate))
+                self._suspicion_reason = self._own_reason(now, False, is_outdone)
+        self.is_settled = self.ordering.active and not (
+            self.suspects or self.suspicion.has_work or suspecting or left
+        )
 
-        stance = (self.ordering.view, self.ordering.active, self._suspicion_reason is not None)
-        settled = stance[1:] == (True, False) and not self.suspicion.has_work and not suspecting
-        interval = self._limits.status_interval_s * (2 if settled else 1)
-        if stance != self._announced or now >= self._announced_at + interval:
-            self._announced, self._announced_at = stance, now
-            for id in self._peers.by_id:
-                self.send_status(id, now)
+    def suspicion_of(self, view: int) -> Suspect | None:
+        """This replica's signed word, if it suspects that view or has left it."""
+        is_member = self._id in self.committee.by_id
+        if not is_member or (self.ordering.view, self.suspects) <= (view, False):
+            return None
+        if self._own_suspicion is None or self._own_suspicion.view != view:
+            self._own_suspicion = self._notary.sign(Suspect, view, 0, bytes(32))
+        return self._own_suspicion
 
-    def _own_reason(self, suspecting: set[int]) -> str | None:
-        primary = self.ordering.primary
+    def _own_reason(self, now: float, has_stepped_down: bool, is_outdone: bool) -> str | None:
+        primary, mistimed_at = self.ordering.primary, self.ordering.mistimed_at
         if primary == self._id:
-            if (self.resigning or not self.votes) and self._peers.by_id:
+            if (self.resigning or is_outdone or not self.may_vote) and self._peers.members:
                 return "the primary stepped down"
-        elif self._peers.by_id[primary].lost:
+        elif self._peers.members[primary].lost:
             return "the connection to the primary was lost"
         elif primary in self._equivocations.against:
             return "the primary signed conflicting votes"
-        elif primary in suspecting:
+        elif mistimed_at is not None and now < mistimed_at + self._limits.timeout_s:
+            return "the primary's timestamps were far from this node's clock"
+        elif has_stepped_down:
             return self.suspicion.reason or "the primary stepped down"
         return self.suspicion.reason
 
     # Resending
-
-    def send_status(self, to: int, now: float) -> None:
-        ordering = self.ordering
-        status = Status(
-            self.committee.epoch,
-            ordering.view,
-            ordering.active,
-            self._suspicion_reason is not None,
-            ordering.decided,
-            self._backlog.executed,
-            self.checkpoints.sequence,
-            int(now * 1e6),
-            self._peers.echo_us(self._peers.by_id[to], now),
-        )
-        self._outbox.send(to, status)
 
     def resend(self, to: int, status: Status, previous: Status | None) -> int:
         """Send what the peer has lacked for two statuses running. Returns the bytes of batches."""
@@ -216,6 +242,8 @@ class Consensus:
             send(to, new_view)
         if not ordering.active and view_change is not None:
             send(to, view_change)
+        if self._suspected and status.view <= self._suspected.certificate.view:
+            send(to, self._suspected)
 
         sent = 0
         if position == (ordering.view, True) and status.decided == previous.decided:
@@ -242,8 +270,10 @@ class Consensus:
                 new_view = record
             elif isinstance(record, ViewChange) and record.epoch == epoch:
                 view_change = record
+            elif isinstance(record, Suspected) and record.certificate.epoch == epoch:
+                self._suspected = record
         if new_view is not None:
-            self._install(new_view)
+            self._install(new_view, 0.0)
         for record in records:
             if isinstance(record, Accepted | Prepared):
                 self.ordering.recover(record)

@@ -1,5 +1,6 @@
-"""Proof that a member signed two conflicting votes."""
+"""Proof that a member signed two conflicting votes. PBFT needs none; it speeds up view changes."""
 
+from pbftnet.errors import ProtocolError
 from pbftnet.protocol.events import Equivocated
 from pbftnet.protocol.outbox import Outbox
 from pbftnet.protocol.wire.certificates import Notary
@@ -13,8 +14,18 @@ class Equivocations:
         self._outbox = outbox
         self.against: dict[int, EquivocationProof] = {}
 
-    def recover(self, evidence: EquivocationProof) -> None:
-        self.against[evidence.votes[0].signer] = evidence
+    def recover(self, proof: EquivocationProof) -> None:
+        self.against[proof.votes[0].signer] = proof
+
+    def show(self, notary: Notary, to: int, proposal: Prepare) -> None:
+        """To a peer that has voted as if the primary had told it something else."""
+        if proposal.signer not in self.against and notary.is_authentic(proposal):
+            self._outbox.send(to, EquivocationProof((proposal,)))
+
+    def on_proof(self, notary: Notary, one: Prepare | Commit, other: Prepare | Commit) -> None:
+        self.compare(notary, one, other)
+        if one.signer not in self.against:
+            raise ProtocolError("two votes that were shown as evidence prove nothing")
 
     def compare(self, notary: Notary, one: Prepare | Commit, other: Prepare | Commit) -> None:
         if (
@@ -25,7 +36,7 @@ class Equivocations:
             and notary.is_authentic(one)
             and notary.is_authentic(other)
         ):
-            evidence = self.against[one.signer] = EquivocationProof((one, other))
-            self._outbox.persist(evidence)
-            self._outbox.send(None, evidence)
-            self._outbox.milestones.append(Equivocated(one.signer, one.view, one.sequence))
+            proof = self.against[one.signer] = EquivocationProof((one, other))
+            self._outbox.persist(proof)
+            self._outbox.send(None, proof)
+            self._outbox.news.append(Equivocated(one.signer, one.view, one.sequence))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pbftnet.errors import ProtocolError
 from pbftnet.protocol.execution.executor import Executor
 from pbftnet.protocol.execution.sessions import Standing
-from pbftnet.protocol.limits import MAX_BATCH_BUNDLES, MAX_BUNDLE_REQUESTS, Limits
+from pbftnet.protocol.limits import MAX_BATCH_BUNDLES, MAX_BUNDLE_REQUESTS, MIB, Limits
+from pbftnet.protocol.outbox import Forged, Outbox
 from pbftnet.protocol.wire.bundles import Batch, Bundle, Caller
 from pbftnet.protocol.wire.certificates import Signer
 
@@ -34,7 +35,7 @@ class Mempool:
     """A bundle from its client's own stream is verified only before it is passed on."""
 
     def __init__(
-        self, committee: bytes, signer: Signer, executor: Executor, limits: Limits
+        self, committee: bytes, signer: Signer, executor: Executor, limits: Limits, outbox: Outbox
     ) -> None:
         self._committee = committee
         self._signer = signer
@@ -44,20 +45,25 @@ class Mempool:
         self._shares: dict[bytes, _Share] = {}
         self._turns: dict[bytes, _Share] = {}
         """The clients that have a due bundle, in the order in which they will be served."""
-        self._forwarded: dict[int, Bundle] = {}
+        self._forwarded: dict[bytes, dict[int, dict[tuple[Caller, int], int]]] = {}
+        """By client key and backup, the weight of each bundle that the backup waits for."""
         self._forwarded_lead = False
         self._expected: dict[Caller, tuple[int, int]] = {}
-        """For a session with bundles in flight, its next number and the slot of the last."""
+        """At the primary, a session's next number, and the slot of its last bundle in flight."""
         self._in_flight: dict[int, list[Caller]] = {}
         self._arrivals = 0
         self._swept = 0
         self.tag_keys: dict[Caller, bytes] = {}
-        self.forgers: list[Caller] = []
+        self._outbox = outbox
         self._last_served = b""
         self._contended_until = -1
 
     def __len__(self) -> int:
         return sum(share.bundles for share in self._shares.values())
+
+    @property
+    def size(self) -> int:
+        return sum(share.bytes for share in self._shares.values())
 
     @property
     def has_due(self) -> bool:
@@ -88,26 +94,50 @@ class Mempool:
         return self._insert(bundle, verified=False)
 
     def add_forwarded(self, backup: int, bundle: Bundle) -> None:
-        """Each backup may hold one place beyond the quotas, or a client could get us blamed."""
-        previous = self._forwarded.get(backup)
-        if previous is not None and self.still_waits(previous):
+        """Each backup has room of its own beyond the quotas, or a client could get us blamed."""
+        executor, caller = self._executor, bundle.caller
+        is_past = executor.sessions.standing(bundle) is Standing.PAST
+        if is_past or executor.name_of(bundle.client) is None:
             return
-        if self._is_taken_up(bundle):
+        places = self._forwarded.get(bundle.client, {}).get(backup, {})
+        room = 2 * self._limits.forwarded_weight
+        if (caller, bundle.first) not in places and sum(places.values()) >= room:
+            self._drop_stranded(places)
+            if sum(places.values()) >= room:
+                return
+        held = self._queues.get(caller, {}).get(bundle.first)
+        if held is None or held.bundle != bundle or not held.verified:
             if not bundle.is_authentic(self._committee, self._signer):
                 raise ProtocolError("a forwarded bundle is forged")
+            if held is not None and held.bundle == bundle:
+                held.verified = True
             self._insert(bundle, verified=True)
-            self._forwarded[backup] = self._queues[bundle.caller][bundle.first].bundle
+        places = self._forwarded.setdefault(bundle.client, {}).setdefault(backup, {})
+        places[caller, bundle.first] = self._queues[caller][bundle.first].bundle.weight
 
-    def is_authentic(self, batch: Batch, member: int) -> bool:
-        """A bad tag falls back on the signature, which an honest primary has checked."""
+    def vouches_for(self, batch: Batch, position: int) -> bool:
+        """Whether the member at `position` can vote for a fresh batch, as far as it knows yet.
+
+        A bad tag falls back on the signature, which an honest primary has checked.
+        """
+        executor, before_last = self._executor, batch.bundles[:-1]
+        if sum([bundle.count for bundle in before_last]) >= MAX_BUNDLE_REQUESTS or (
+            before_last and batch.size - batch.bundles[-1].size >= MIB
+        ):
+            raise ProtocolError("a pre-prepare carries more than a batch may hold")
+        is_first = executor.has_state and not executor.system.version
+        if batch.version == 0 or (is_first and batch.version not in executor.versions):
+            return False
         for bundle in batch.bundles:
             key = self.tag_keys.get(bundle.caller)
-            came_from_its_client = key is not None and bundle.is_tagged_for(member, key)
-            if not (came_from_its_client or bundle.is_authentic(self._committee, self._signer)):
-                return False
+            if key is None or not bundle.is_tagged_for(position, key):
+                if not bundle.is_authentic(self._committee, self._signer):
+                    raise ProtocolError("a pre-prepare carries a forged bundle")
+                if not executor.was_ever_admitted(bundle.client):
+                    return False
         return True
 
-    def take_batch(self, sequence: int, timestamp_ms: int) -> Batch | None:
+    def take_batch(self, sequence: int) -> tuple[Bundle, ...]:
         """Fill the next slot, from each client key in turn and each of its sessions in turn."""
         bundles: list[Bundle] = []
         size = count = 0
@@ -123,24 +153,19 @@ class Mempool:
                     or len(bundles) == MAX_BATCH_BUNDLES
                 ):
                     break
-        return Batch(timestamp_ms, tuple(bundles)) if bundles else None
+        return tuple(bundles)
 
-    def oldest_due(self) -> Bundle | None:
-        while self._turns:
-            heads = (waiting for share in self._turns.values() for waiting in share.due.values())
-            oldest = min(heads, key=lambda waiting: waiting.arrival)
-            if self._verify(oldest):
-                return oldest.bundle
-        return None
+    def due_sessions(self) -> Iterator[tuple[bytes, list[Caller]]]:
+        """For each client key, its sessions that have a bundle to run next."""
+        return ((client, list(share.due)) for client, share in list(self._turns.items()))
 
-    def still_waits(self, bundle: Bundle) -> bool:
-        """Whether it is here, and is next in its session or follows bundles in flight."""
-        held = self._queues.get(bundle.caller, {}).get(bundle.first)
-        return (
-            held is not None
-            and held.bundle is bundle
-            and (bundle.caller in self._expected or self._is_taken_up(bundle))
-        )
+    def runnable(self, caller: Caller) -> Iterator[Bundle]:
+        """The session's bundles that would run, or be refused, if they were ordered now."""
+        share, queue = self._shares.get(caller[0]), self._queues.get(caller, {})
+        waiting = share.due.get(caller) if share else None
+        while waiting is not None and self._verify(waiting):
+            yield waiting.bundle
+            waiting = queue.get(waiting.bundle.first + waiting.bundle.count)
 
     def on_proposed(self, sequence: int, batch: Batch) -> None:
         for bundle in batch.bundles:
@@ -186,10 +211,11 @@ class Mempool:
     def _candidates(self) -> Iterator[_Waiting]:
         self._forwarded_lead = not self._forwarded_lead
         if self._forwarded_lead:
-            for backup, bundle in list(self._forwarded.items()):
-                share = self._turns.get(bundle.client)
-                if share and (waiting := share.due.get(bundle.caller)) and waiting.bundle is bundle:
-                    self._forwarded[backup] = self._forwarded.pop(backup)
+            turns = [self._forwarded_of(client) for client in list(self._forwarded)]
+            while turns:
+                turn = turns.pop(0)
+                if (waiting := next(turn, None)) is not None:
+                    turns.append(turn)
                     yield waiting
         clients = (None if self._forwarded_lead else self._modest_clients()) or list(self._turns)
         while clients:
@@ -198,6 +224,28 @@ class Mempool:
                     self._turns[client] = share
                     yield next(iter(share.due.values()))
             clients = self._modest_clients()
+
+    def _forwarded_of(self, client: bytes) -> Iterator[_Waiting]:
+        """Its due bundles that backups wait for. Whoever is served goes to the back."""
+        by_backup = self._forwarded.get(client, {})
+        for backup, places in list(by_backup.items()):
+            for caller, first in list(places):
+                share = self._turns.get(client)
+                waiting = share.due.get(caller) if share else None
+                if waiting is not None and waiting.bundle.first <= first and places:
+                    by_backup[backup] = by_backup.pop(backup)
+                    self._forwarded[client] = self._forwarded.pop(client, by_backup)
+                    yield waiting
+
+    def _drop_stranded(self, places: dict[tuple[Caller, int], int]) -> None:
+        """Those that can no longer run in turn, for which no honest backup still waits."""
+        callers = dict.fromkeys(caller for caller, _ in places)
+        runnable = {(each, bundle.first) for each in callers for bundle in self.runnable(each)}
+        for caller, first in [place for place in places if place not in runnable]:
+            is_in_flight = first < self._expected.get(caller, (0, 0))[0]
+            if not is_in_flight and (waiting := self._queues.get(caller, {}).get(first)):
+                self._remove(waiting.bundle)
+                self._refresh(caller)
 
     def _modest_clients(self) -> list[bytes]:
         return [key for key, share in self._turns.items() if not self._is_greedy(share)]
@@ -237,7 +285,7 @@ class Mempool:
             bundle = waiting.bundle
             waiting.verified = bundle.is_authentic(self._committee, self._signer)
             if not waiting.verified:
-                self.forgers.append(bundle.caller)
+                self._outbox.news.append(Forged(bundle.caller))
                 self._remove(bundle)
                 self._refresh(bundle.caller)
         return waiting.verified
@@ -250,6 +298,11 @@ class Mempool:
             share.bytes -= bundle.size
             if not queue:
                 del self._queues[bundle.caller]
+            if by_backup := self._forwarded.get(bundle.client):
+                for places in by_backup.values():
+                    places.pop((bundle.caller, bundle.first), None)
+                if not any(by_backup.values()):
+                    del self._forwarded[bundle.client]
 
     def _is_taken_up(self, bundle: Bundle) -> bool:
         """Whether it would run, or be refused, if it came after what is in flight."""

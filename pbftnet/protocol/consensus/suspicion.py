@@ -1,60 +1,101 @@
-"""When a replica doubts its primary. Doubt binds nobody; only a quorum's doubt changes the view."""
+"""When a backup suspects its primary. That binds nobody; a quorum's suspicion changes the view.
 
+PBFT (§4.4) times one request, and restarts the timer at any progress. Here, as in Prime (Amir et
+al., 2011), a backup forwards all the work that it knows of, and holds the primary to the time that
+an honest one would need for it.
+"""
+
+from dataclasses import dataclass
+
+from pbftnet.protocol.consensus.backlog import Backlog
 from pbftnet.protocol.consensus.mempool import Mempool
 from pbftnet.protocol.consensus.ordering import Ordering
 from pbftnet.protocol.consensus.peers import Peers
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.outbox import Outbox
-from pbftnet.protocol.wire.bundles import Bundle
+from pbftnet.protocol.wire.bundles import Bundle, Caller
 from pbftnet.protocol.wire.messages import Forward
 
 _MAX_DOUBLINGS = 5
-_PIPELINE_TIMEOUTS = 4
-_IDLE_SPELLS = 8
-_IDLENESS_FORGIVEN_PER_SECOND = 0.1
+_SPELLS = 8
+_FORGIVEN_PER_SECOND = 0.1
+_EXECUTIONS_ALLOWED = 4
+"""The primary may be this many times slower to execute than this backup."""
+
+# In timeouts.
+_TO_PROPOSE = 0.03
+_TO_DELIVER = 0.1
+_MOST_FOR_OTHER_WORK = 0.5
+_CALM = 60
+
+
+@dataclass(slots=True)
+class _Owed:
+    """A bundle or a tick that the primary owes, and where this backup's counts stood then."""
+
+    bundle: Bundle | None
+    since: float
+    idle_since: float
+    stored_bytes: int
+    last_fair_slot: int
+    """An honest primary has ordered it by this slot."""
+    forward_at: float = 0.0
 
 
 class Suspicion:
-    """Times the primary on a clock that stands still while this replica is itself stalled."""
+    """Times the primary on a clock that stands still while this replica is stalled or executing."""
 
     def __init__(
-        self, limits: Limits, outbox: Outbox, ordering: Ordering, mempool: Mempool, peers: Peers
+        self,
+        f: int,
+        limits: Limits,
+        outbox: Outbox,
+        ordering: Ordering,
+        backlog: Backlog,
+        mempool: Mempool,
+        peers: Peers,
     ) -> None:
+        self._f = f
         self._limits = limits
         self._outbox = outbox
         self._ordering = ordering
+        self._backlog = backlog
         self._mempool = mempool
         self._peers = peers
-        self._clock = 0.0
-        self._failed_views = 0
+        self._clock = self._idle_clock = self._excused_s = 0.0
+        self._failed_views = self._slow_views = 0
+        self._calm_s = self._stuck_s = self._debt_s = 0.0
         self._decided = ordering.decided
-        self._stuck_s = 0.0
-        self._idle_s = 0.0
-        self._is_idling = False
-        self._watched: Bundle | None = None
-        self._forward_at = 0.0
-        self._late_at = 0.0
-        self._overtaken = 0
-        self._furthest, self._furthest_at = 0, 0.0
+        self._was_late = False
+        self._owed: dict[tuple[Caller, int] | int, _Owed] = {}
+        """Oldest first. A tick is known by its time."""
         self.reason: str | None = None
 
     @property
     def timeout_s(self) -> float:
         doublings = min(max(self._failed_views - 1, 0), _MAX_DOUBLINGS)
-        return max(self._limits.timeout_s, 8 * self._peers.round_trip_s) * (1 << doublings)
+        return max(self._patience_s, 8 * self._peers.round_trip_s) * (1 << doublings)
 
     @property
     def has_work(self) -> bool:
-        return self._watched is not None or self._ordering.in_flight > 0
+        return bool(self._owed) or self._ordering.in_flight > 0
+
+    @property
+    def _patience_s(self) -> float:
+        """It doubles once f+1 primaries in a row, and so an honest one, have been too slow."""
+        doublings = min(self._slow_views // (self._f + 1), _MAX_DOUBLINGS)
+        return self._limits.timeout_s * (1 << doublings)
 
     def on_view_left(self) -> None:
+        is_slow = self._debt_s > self._patience_s / 2 > self._stuck_s
+        self._slow_views += is_slow
         self._failed_views += 1
         self.restart()
 
     def restart(self) -> None:
-        self._stuck_s = self._idle_s = 0.0
-        self._furthest, self._is_idling = 0, False
-        self._watched = self.reason = None
+        self._stuck_s = self._debt_s = self._calm_s = 0.0
+        self._was_late, self.reason = False, None
+        self._owed.clear()
 
     def await_new_view(self, elapsed: float) -> None:
         """Called only while a quorum has left, so an outage of any length adds no back-off."""
@@ -62,61 +103,104 @@ class Suspicion:
         if self._stuck_s > self.timeout_s:
             self.reason = "its primary sent no new-view"
 
-    def judge_primary(self, elapsed: float) -> None:
-        self._clock += elapsed
-        progress = self._ordering.decided - self._decided
+    def judge_primary(self, elapsed: float, executing_s: float, due_tick: int | None) -> None:
+        """`executing_s` is the part of the time since the last call that went into execution."""
+        ordering, patience_s = self._ordering, self._patience_s
+        progress = ordering.decided - self._decided
         self._decided += progress
         if progress:
             self._failed_views = 0
-        late = self._watch()
-        in_flight = self._ordering.in_flight > 0
-        self._stuck_s = self._stuck_s + elapsed if (late or in_flight) and not progress else 0.0
-        was_idling, self._is_idling = self._is_idling, late and not in_flight
-        if self._is_idling:
-            self._idle_s += elapsed
-        elif was_idling:
-            # Most of a short delay passes before a backup can know of it, so each spell counts.
-            self._idle_s += self.timeout_s / _IDLE_SPELLS
-        else:
-            self._idle_s = max(0.0, self._idle_s - elapsed * _IDLENESS_FORGIVEN_PER_SECOND)
-        if late:
-            self._overtaken += progress
-        if self._decided >= self._furthest:
-            self._furthest, self._furthest_at = self._ordering.last_accepted, self._clock
+        oldest = next(iter(self._owed.values()), None)
+        self._excused_s += _EXECUTIONS_ALLOWED * executing_s
+        # Other work excuses a delay only for as many slots as an honest primary could put first.
+        is_overtaken = oldest is not None and self._backlog.executed > oldest.last_fair_slot
+        excused_s = 0.0 if is_overtaken else min(elapsed, self._excused_s)
+        self._excused_s = min(self._excused_s - excused_s, _MOST_FOR_OTHER_WORK * patience_s)
+        elapsed -= excused_s
+        self._clock += elapsed
+        if not (ordering.is_next_proposed or progress):
+            self._idle_clock += elapsed
 
-        timeout = self.timeout_s
-        self._idle_s = min(self._idle_s, 2 * timeout)
-        # Forwarded bundles lead every other batch, so an honest primary passes one only so often.
-        most_overtakes = 2 * (len(self._peers.by_id) + self._limits.pipeline_depth)
-        if self._stuck_s > timeout:
-            self.reason = f"nothing was committed for {timeout:.1f} s while work waited"
-        elif self._clock > self._furthest_at + _PIPELINE_TIMEOUTS * timeout:
-            self.reason = "the primary left a proposal behind slots that it filled slowly"
-        elif self._ordering.backdated_in_a_row > self._limits.pipeline_depth:
-            self.reason = "the primary's timestamps were far behind"
-        elif self._idle_s > timeout:
-            self.reason = "the primary idled while forwarded work waited"
-        elif late and self._overtaken > most_overtakes and self._clock > self._late_at + timeout:
-            self.reason = "the primary let other requests overtake a forwarded one"
+        oldest = self._track(due_tick)
+        is_late = oldest is not None and self._is_late(oldest, patience_s)
+        timeout_s = self.timeout_s
+        if is_late:
+            self._debt_s, self._calm_s = min(self._debt_s + elapsed, 2 * timeout_s), 0.0
+        elif self._was_late:
+            # Most of a short delay passes before a backup can know of it, so each spell counts.
+            self._debt_s += timeout_s / _SPELLS
+        else:
+            self._debt_s = max(0.0, self._debt_s - elapsed * _FORGIVEN_PER_SECOND)
+            self._calm_s += elapsed
+        self._was_late = is_late
+        if self._calm_s > _CALM * patience_s:
+            self._slow_views = 0
+        is_stuck = (is_late or ordering.in_flight > 0) and not progress
+        self._stuck_s = self._stuck_s + elapsed if is_stuck else 0.0
+
+        if self._stuck_s > timeout_s:
+            self.reason = f"nothing was committed for {timeout_s:.1f} s while work waited"
+        elif self._debt_s > timeout_s:
+            self.reason = "the primary kept work waiting for longer than it needed"
         else:
             self.reason = None
 
-    def _watch(self) -> bool:
-        """Follow the oldest waiting bundle. Returns whether it was forwarded long enough ago."""
-        round_trip, floor = self._peers.round_trip_s, self._limits.timeout_s
-        if self._watched is None or not self._mempool.still_waits(self._watched):
-            self._watched = self._mempool.oldest_due()
-            if self._watched is None:
-                return False
-            # A large bundle is probably on its way already, and is dear to send twice.
-            wait = self._limits.transfer_s(self._watched.size)
-            self._forward_at = self._clock + (wait if wait > self._limits.tick_s else 0.0)
-            self._late_at = float("inf")
-            self._overtaken = 0
-        if self._clock >= self._forward_at:
+    def _is_late(self, owed: _Owed, patience_s: float) -> bool:
+        limits, round_trip_s = self._limits, self._peers.round_trip_s
+        # The more that is owed at once, the longer it takes to check and to send.
+        size = (owed.bundle.size if owed.bundle else 0) + 2048 * len(self._owed)
+        own_s = limits.transfer_s(size) + 2 * round_trip_s
+        ahead_s = limits.transfer_s(self._backlog.stored_bytes - owed.stored_bytes)
+        others_s = min(ahead_s, _MOST_FOR_OTHER_WORK * patience_s) + 2 * round_trip_s
+        return (
+            self._idle_clock - owed.idle_since > _TO_PROPOSE * patience_s + own_s
+            or self._clock - owed.since > _TO_DELIVER * patience_s + own_s + others_s
+        )
+
+    def _track(self, due_tick: int | None) -> _Owed | None:
+        """Bring the list of what is owed up to date, forward it, and give its oldest entry."""
+        known, owed = self._owed, dict[tuple[Caller, int] | int, Bundle | None]()
+        watched = dict.fromkeys(key[0] for key in known if isinstance(key, tuple))
+        sessions = list(self._mempool.due_sessions())
+        # Each key has a share, so that no flood of decoys hides another key's bundle.
+        share = self._limits.forwarded_weight / max(1, len(sessions))
+        for _, callers in sessions:
+            room = share
+            for caller in sorted(callers, key=lambda each: each not in watched):
+                if room <= 0 and caller not in watched:
+                    break
+                for bundle in self._mempool.runnable(caller):
+                    if room <= 0 and (caller, bundle.first) not in known:
+                        break
+                    owed[caller, bundle.first] = bundle
+                    room -= bundle.weight
+        if due_tick is not None:
+            owed[due_tick] = None
+        self._owed = {k: each for k, each in known.items() if owed.get(k, each) is each.bundle}
+        for key, each in owed.items():
+            if key not in self._owed:
+                self._owed[key] = self._begin(each, len(sessions))
+        for entry in self._owed.values():
             # The client may have sent it to the backups alone, so blame waits for this.
-            self._outbox.send(self._ordering.primary, Forward(self._watched))
-            allowance = 2 * round_trip + self._limits.transfer_s(self._watched.size)
-            self._forward_at = self._clock + self._limits.status_interval_s + allowance
-            self._late_at = min(self._late_at, self._clock + 0.03 * floor + allowance)
-        return self._clock >= self._late_at
+            if entry.bundle is not None and self._clock >= entry.forward_at:
+                self._outbox.send(self._ordering.primary, Forward(entry.bundle))
+                pause_s = self._limits.transfer_s(entry.bundle.size) + 2 * self._peers.round_trip_s
+                entry.forward_at = self._clock + self._limits.status_interval_s + pause_s
+        return next(iter(self._owed.values()), None)
+
+    def _begin(self, bundle: Bundle | None, keys: int) -> _Owed:
+        limits, backlog = self._limits, self._backlog
+        # Forwarded bundles lead every other batch.
+        batches = limits.forwarded_weight // max(limits.batch_bytes, 1024**2) + keys // 256 + 1
+        last_fair_slot = self._decided + limits.pipeline_depth + 2 * batches
+        # A large bundle is probably on its way already, and is dear to send twice.
+        wait_s = limits.transfer_s(bundle.size) if bundle else 0.0
+        wait_s = wait_s if wait_s > limits.tick_s else 0.0
+        return _Owed(
+            bundle,
+            self._clock + wait_s,
+            self._idle_clock + wait_s,
+            backlog.stored_bytes - backlog.waiting_bytes,
+            last_fair_slot,
+            self._clock + wait_s,
+        )

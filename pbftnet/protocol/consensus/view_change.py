@@ -1,5 +1,10 @@
-"""View-change and new-view: leaving a view without losing what it may have committed."""
+"""View-change and new-view (§4.4): leaving a view without losing what it may have committed.
 
+Unlike the paper's, a new-view lists no slots, and a view-change also says what its sender accepted,
+so that a slot that was decided without commits is found.
+"""
+
+from collections import defaultdict
 from typing import NamedTuple
 
 from pbftnet.errors import ProtocolError
@@ -7,7 +12,7 @@ from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.bundles import NULL_BATCH
 from pbftnet.protocol.wire.certificates import Certificate, Kind, Notary
 from pbftnet.protocol.wire.encoding import digest_of
-from pbftnet.protocol.wire.messages import NewView, StableCheckpoint, ViewChange
+from pbftnet.protocol.wire.messages import Acceptance, NewView, StableCheckpoint, ViewChange
 
 
 class Plan(NamedTuple):
@@ -18,25 +23,37 @@ class Plan(NamedTuple):
     digests: dict[int, bytes]
 
 
-def plan_view(view_changes: tuple[ViewChange, ...]) -> Plan:
-    """Each slot after the latest checkpoint keeps the batch prepared in the highest view."""
+def plan_view(view_changes: tuple[ViewChange, ...], f: int) -> Plan:
+    """Each slot after the latest checkpoint keeps the batch with the best claim to it.
+
+    A batch claims the highest view in which it was prepared, or which f+1 senders, and so an honest
+    one, had reached when they last accepted it. In one view, being prepared counts for more.
+    """
     latest = max(view_changes, key=lambda view_change: view_change.sequence)
-    highest: dict[int, Certificate] = {}
+    claims: defaultdict[int, list[tuple[int, bool, bytes]]] = defaultdict(list)
+    acceptances: defaultdict[tuple[int, bytes], list[int]] = defaultdict(list)
     for view_change in view_changes:
         for certificate in view_change.prepared:
-            known = highest.get(certificate.sequence)
-            if known is None or certificate.view > known.view:
-                highest[certificate.sequence] = certificate
-    last = max([latest.sequence, *highest])
+            claims[certificate.sequence].append((certificate.view, True, certificate.digest))
+        for accepted in view_change.accepted:
+            acceptances[accepted.sequence, accepted.digest].append(accepted.view)
+    for (sequence, digest), views in acceptances.items():
+        if len(views) > f:
+            claims[sequence].append((sorted(views, reverse=True)[f], False, digest))
+    last = max([latest.sequence, *claims])
     digests = {
-        sequence: highest[sequence].digest if sequence in highest else NULL_BATCH.digest
+        sequence: max(claims[sequence])[2] if sequence in claims else NULL_BATCH.digest
         for sequence in range(latest.sequence + 1, last + 1)
     }
     return Plan(latest.stable, last, digests)
 
 
-def view_change_digest(stable: StableCheckpoint | None, prepared: tuple[Certificate, ...]) -> bytes:
-    return digest_of("view-change", stable, prepared)
+def view_change_digest(
+    stable: StableCheckpoint | None,
+    prepared: tuple[Certificate, ...],
+    accepted: tuple[Acceptance, ...] = (),
+) -> bytes:
+    return digest_of("view-change", stable, prepared, *accepted)
 
 
 def new_view_digest(view_changes: tuple[ViewChange, ...]) -> bytes:
@@ -53,11 +70,15 @@ class ViewChanges:
         self.latest: dict[int, ViewChange] = {}
 
     def sign(
-        self, view: int, stable: StableCheckpoint | None, prepared: tuple[Certificate, ...]
+        self,
+        view: int,
+        stable: StableCheckpoint | None,
+        prepared: tuple[Certificate, ...],
+        accepted: tuple[Acceptance, ...] = (),
     ) -> ViewChange:
         sequence = stable.sequence if stable else self._committee.start
-        digest = view_change_digest(stable, prepared)
-        return self._notary.sign(ViewChange, view, sequence, digest, stable, prepared)
+        digest = view_change_digest(stable, prepared, accepted)
+        return self._notary.sign(ViewChange, view, sequence, digest, stable, prepared, accepted)
 
     def add(self, view_change: ViewChange) -> None:
         standing = self.latest.get(view_change.signer)
@@ -83,18 +104,14 @@ class ViewChanges:
 
     def is_valid(self, view_change: ViewChange) -> bool:
         stable, low = view_change.stable, view_change.sequence
-        sequences = {certificate.sequence for certificate in view_change.prepared}
+        prepared, accepted = view_change.prepared, view_change.accepted
         return (
-            view_change.digest == view_change_digest(stable, view_change.prepared)
+            view_change.digest == view_change_digest(stable, prepared, accepted)
             and self._notary.is_authentic(view_change)
             and (low == self._committee.start if stable is None else self._proves(stable, low))
-            and len(sequences) == len(view_change.prepared)
-            and all(
-                low < certificate.sequence <= low + self._limits.window
-                and certificate.view < view_change.view
-                and self._notary.is_valid(certificate, Kind.PREPARE)
-                for certificate in view_change.prepared
-            )
+            and self._are_in_range(prepared, view_change)
+            and self._are_in_range(accepted, view_change)
+            and all(self._notary.is_valid(each, Kind.PREPARE) for each in prepared)
         )
 
     def is_valid_new_view(self, new_view: NewView) -> bool:
@@ -114,4 +131,13 @@ class ViewChanges:
             and not stable.state.successor
             and stable.certificate.digest == stable.state.digest
             and self._notary.is_valid(stable.certificate, Kind.CHECKPOINT)
+        )
+
+    def _are_in_range(
+        self, claims: tuple[Certificate | Acceptance, ...], view_change: ViewChange
+    ) -> bool:
+        return len({claim.sequence for claim in claims}) == len(claims) and all(
+            0 < claim.sequence - view_change.sequence <= self._limits.window
+            and claim.view < view_change.view
+            for claim in claims
         )

@@ -1,33 +1,91 @@
 """What a user implements."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from pbftnet.errors import Reject
+from pbftnet.errors import Reject, TooLarge
+from pbftnet.protocol.execution.request_types import new_request_encoder
+from pbftnet.protocol.limits import MAX_NOTICE_BYTES, MIB
 from pbftnet.protocol.wire.committee import Committee
+from pbftnet.protocol.wire.values import decode_value
+
+
+class NoticeBuffer(Struct):
+    """What has been emitted in the present batch."""
+
+    encode: Callable[[Any], bytes] = field(default_factory=new_request_encoder)
+    values: list[bytes] = []
+    audiences: dict[int, list[str]] = {}
 
 
 class Context(Struct, frozen=True, gc=False):
-    """What the committee agreed about one request. In `query`, about the last one executed."""
+    """What the committee agreed about one request. In `query`, about the last one executed.
 
-    client: str
-    """The caller's name in the committee file; a member's is like `node-3`."""
-    member: int | None
+    For a unit test, make one with the fields that matter: `Context(client="acme")`.
+    """
+
+    client: str = "client"
+    """The caller's name in the committee file. A member's is like `node-3`, and a tick's empty."""
+    member: int | None = None
     """The caller's id, if it is a member."""
-    sequence: int
+    sequence: int = 1
     """The number of the batch."""
-    index: int
-    """Unique and rising, one per executed request, so it serves as a fencing token."""
-    timestamp: float
+    index: int = 1
+    """Unique and rising, one per executed request or tick, so it serves as a fencing token."""
+    timestamp: float = 0.0
     """Seconds since 1970. It never goes back."""
-    committee: Committee
+    committee: Committee = Committee(bytes(32), ())
     """Founding members show no address or account here: each node has those from its own file."""
+    version: int = 1
+    """The version of the application's rules that the committee has agreed on."""
+    _notices: NoticeBuffer = field(default_factory=NoticeBuffer)
+
+    def emit(self, value: Any, to: str | Iterable[str] | None = None) -> None:
+        """Send `value` to the watchers among the clients named, or among all clients.
+
+        A request that raises emits nothing.
+        """
+        notices = self._notices
+        data = notices.encode(value)
+        if len(data) > MAX_NOTICE_BYTES:
+            raise TooLarge(f"a notice is at most {MAX_NOTICE_BYTES // MIB} MiB")
+        if to is not None:
+            names = {to} if isinstance(to, str) else set(to)
+            if not all(isinstance(name, str) for name in names):
+                raise TypeError("`to` takes the names of clients")
+            notices.audiences[len(notices.values)] = sorted(map(str, names))
+        notices.values.append(data)
+
+    @property
+    def emitted(self) -> list[tuple[Any, list[str] | None]]:
+        """For unit tests: each value that has been emitted, with its audience."""
+        notices = self._notices
+        return [(decode_value(v), notices.audiences.get(n)) for n, v in enumerate(notices.values)]
+
+
+class Frozen[Part](Iterator[Part]):
+    """The parts of a state that later requests will not change, such as those of a copy.
+
+    Return one from `snapshot`, and the node goes on executing while it saves them.
+    """
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self._parts = iter(parts)
+
+    def __next__(self) -> Part:
+        return next(self._parts)
 
 
 class Application(ABC):
     """A deterministic state machine. Every node runs its own instance."""
+
+    version: ClassVar[int] = 1
+    """The newest rules that this code has. `context.version` says which ones apply."""
+    oldest_version: ClassVar[int | None] = None
+    """The oldest rules that it still has; by default, `version`."""
 
     @abstractmethod
     def execute(self, request: Any, context: Context) -> Any:
@@ -45,6 +103,13 @@ class Application(ABC):
     def restore(self, state: Any) -> None:
         """Replace the state with what `snapshot` returned, or an iterator of what it yielded."""
 
+    def next_tick(self) -> float | None:
+        """The agreed time at which `tick` is due, or None. It depends on the state alone."""
+        return None
+
+    def tick(self, context: Context) -> None:  # noqa: B027
+        """Runs once the time of `next_tick` has come, whether or not there are requests."""
+
     def needs_validation(self, request: Any) -> bool:
         """Whether `request` may run only once a quorum has passed it through `validate`."""
         return False
@@ -52,3 +117,15 @@ class Application(ABC):
     async def validate(self, request: Any) -> bool:
         """Judge a request by itself and by immutable data alone. This may take minutes."""
         return True
+
+    async def run(self, node: Any) -> None:  # noqa: B027
+        """Run by `pbftnet node` beside the `Node`. Change the state only through `node.client`."""
+
+
+def versions_of(app: Application) -> range:
+    """The versions whose rules this code has."""
+    return range(app.version if app.oldest_version is None else app.oldest_version, app.version + 1)
+
+
+def overrides(app: Application, method: str) -> bool:
+    return getattr(type(app), method) is not getattr(Application, method)

@@ -29,6 +29,7 @@ class Remembered(Struct, array_like=True):
 
     request_digest: bytes
     outcome: bytes | Failure
+    at_ms: int = 0
 
 
 class ClientRecord(Struct, array_like=True):
@@ -48,7 +49,7 @@ def outcome_size(outcome: bytes | Failure) -> int:
     return len(outcome.detail) + len(outcome.data)
 
 
-def _reply_size(reply: Reply) -> int:
+def reply_size(reply: Reply) -> int:
     results = reply.results
     return 64 + len(results.body) + sum(map(outcome_size, results.failures.values()))
 
@@ -85,7 +86,7 @@ class Sessions:
         record.sessions[bundle.session] = session
         session.next, session.used = bundle.first, sequence
         while session.replies and session.replies[0].first < bundle.acknowledged:
-            size = _reply_size(session.replies.pop(0))
+            size = reply_size(session.replies.pop(0))
             session.reply_bytes -= size
             record.reply_bytes -= size
         return self._limits.session_reply_bytes - session.reply_bytes
@@ -93,7 +94,7 @@ class Sessions:
     def finish(self, bundle: Bundle, reply: Reply) -> Reply:
         """Keep the reply. Returns it as the client is to see it."""
         limits, record = self._limits, self.clients[bundle.client]
-        session, size = record.sessions[bundle.session], _reply_size(reply)
+        session, size = record.sessions[bundle.session], reply_size(reply)
         session.next += reply.results.count
         session.reply_bytes += size
         record.reply_bytes += size
@@ -111,21 +112,6 @@ class Sessions:
         if record := self.clients.get(client):
             while record.sessions:
                 self._evict(record)
-            self.clients[client] = ClientRecord(floor=record.floor)
-
-    def recall(self, client: bytes, key: str) -> Remembered | None:
-        return self.clients[client].remembered.get(key)
-
-    def remember(self, client: bytes, key: str, remembered: Remembered) -> None:
-        record = self.clients[client]
-        record.remembered[key] = remembered
-        record.remembered_bytes += outcome_size(remembered.outcome)
-        while (
-            len(record.remembered) > self._limits.idempotency_keys
-            or record.remembered_bytes > self._limits.idempotency_bytes
-        ):
-            oldest = record.remembered.pop(next(iter(record.remembered)))
-            record.remembered_bytes -= outcome_size(oldest.outcome)
 
     @staticmethod
     def _evict(record: ClientRecord) -> None:

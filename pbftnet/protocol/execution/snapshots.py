@@ -1,16 +1,16 @@
 """The replicated state as one stream of length-prefixed pieces, cut into hashed chunks."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
-import msgspec
+from blake3 import blake3
 
 from pbftnet.errors import PbftnetError, StorageError
-from pbftnet.protocol.execution.application import Application
-from pbftnet.protocol.execution.executor import Executor, SystemState
-from pbftnet.protocol.execution.sessions import ClientRecord
-from pbftnet.protocol.limits import Limits
-from pbftnet.protocol.wire.encoding import Wire, encode, hash_bytes
+from pbftnet.protocol.execution.application import Application, Frozen
+from pbftnet.protocol.execution.executor import Executor
+from pbftnet.protocol.execution.state import Header, decode_header, encode_header
+from pbftnet.protocol.wire.encoding import hash_bytes
 from pbftnet.protocol.wire.messages import Manifest
 from pbftnet.protocol.wire.records import Archive
 from pbftnet.protocol.wire.values import decode_value, new_encoder
@@ -18,17 +18,19 @@ from pbftnet.protocol.wire.values import decode_value, new_encoder
 _LENGTH_BYTES = 8
 
 
-class _Header(Wire):
-    system: SystemState
-    clients: dict[bytes, ClientRecord]
+class Unsavable(PbftnetError):
+    """The application's `snapshot` raised, or gave something that is not a value."""
+
+
+class Pieces(NamedTuple):
     yielded: bool
+    encoded: Iterator[bytes]
+    is_frozen: bool
 
 
-def application_pieces(app: Application) -> tuple[bool, Iterator[bytes]]:
-    """Whether the application yields its state, and that state's encoded values."""
-
-    def failed(error: Exception) -> PbftnetError:
-        return PbftnetError(f"{type(app).__name__}.snapshot failed: {error!r}")
+def application_pieces(app: Application) -> Pieces:
+    def failed(error: Exception) -> Unsavable:
+        return Unsavable(f"{type(app).__name__}.snapshot failed: {error!r}")
 
     def encoded(values: Any) -> Iterator[bytes]:
         try:
@@ -41,7 +43,7 @@ def application_pieces(app: Application) -> tuple[bool, Iterator[bytes]]:
     except Exception as error:
         raise failed(error) from error
     yielded = isinstance(state, Iterator)
-    return yielded, encoded(state if yielded else [state])
+    return Pieces(yielded, encoded(state if yielded else [state]), isinstance(state, Frozen))
 
 
 def restore_application(app: Application, yielded: bool, pieces: Iterator[bytes]) -> None:
@@ -54,41 +56,70 @@ def restore_application(app: Application, yielded: bool, pieces: Iterator[bytes]
         raise PbftnetError(f"{type(app).__name__}.restore failed: {error!r}") from error
 
 
-class SnapshotWriter:
-    """Execution must not go on until `step` has returned the manifest."""
+class StateReader:
+    """The application's encoded pieces, whose digest and size are known once all have been read."""
 
-    def __init__(self, executor: Executor, archive: Archive, limits: Limits) -> None:
-        self.sequence = executor.system.sequence
+    def __init__(self, app: Application) -> None:
+        self.yielded, self._pieces, self.is_frozen = application_pieces(app)
+        self._hasher = blake3()
+        self.size = 0
+
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in self._pieces:
+            self._hasher.update(piece)
+            self.size += len(piece)
+            yield piece
+
+    @property
+    def digest(self) -> bytes:
+        return self._hasher.digest()
+
+
+def state_chunks(executor: Executor, state: StateReader, chunk_bytes: int) -> Iterator[bytes]:
+    header = Header(executor.system, executor.sessions.clients, state.yielded)
+    return cut(encode_header(header), state, chunk_bytes)
+
+
+class SnapshotWriter:
+    """Unless the state is frozen, execution must not go on until `step` has given the manifest."""
+
+    def __init__(self, executor: Executor, archive: Archive, chunk_bytes: int) -> None:
+        self.sequence, self.index = executor.system.sequence, executor.system.index
+        self.state = StateReader(executor.app)
+        self.digests: list[bytes] = []
         self._archive = archive
-        self._chunks = _cut(self._pieces(executor), limits.chunk_bytes)
-        self._digests: list[bytes] = []
+        self._chunks = state_chunks(executor, self.state, chunk_bytes)
         self._size = 0
         archive.begin_snapshot(self.sequence)
 
     def step(self) -> Manifest | None:
         chunk = next(self._chunks, None)
         if chunk is None:
-            return Manifest(self.sequence, self._size, tuple(self._digests))
+            return Manifest(self.sequence, self._size, tuple(self.digests))
         self._archive.extend_snapshot(self.sequence, chunk)
-        self._digests.append(hash_bytes(chunk))
+        self.digests.append(hash_bytes(chunk))
         self._size += len(chunk)
         return None
 
-    @staticmethod
-    def _pieces(executor: Executor) -> Iterator[bytes]:
-        yielded, pieces = application_pieces(executor.app)
-        yield encode(_Header(executor.system, executor.sessions.clients, yielded))
-        yield from pieces
+
+def read_state(chunks: Iterable[bytes]) -> tuple[Header, Iterator[bytes]]:
+    """A snapshot's header, and the application's encoded pieces."""
+    pieces = _join(chunks)
+    return decode_header(next(pieces)), pieces
 
 
-def restore(executor: Executor, archive: Archive, manifest: Manifest, limits: Limits) -> None:
-    pieces = _join(_read(archive, manifest, limits.chunk_bytes))
-    header = msgspec.msgpack.decode(next(pieces), type=_Header)
-    restore_application(executor.app, header.yielded, pieces)
+def restore(executor: Executor, chunks: Iterable[bytes]) -> None:
+    """The application is given no state of a version that its code lacks."""
+    header, pieces = read_state(chunks)
+    version = header.system.version
+    executor.is_restored = version == 0 or version in executor.versions
     executor.system, executor.sessions.clients = header.system, header.clients
+    if executor.is_restored:
+        restore_application(executor.app, header.yielded, pieces)
+        executor.plan_tick()
 
 
-def _read(archive: Archive, manifest: Manifest, chunk_bytes: int) -> Iterator[bytes]:
+def stored_chunks(archive: Archive, manifest: Manifest, chunk_bytes: int) -> Iterator[bytes]:
     for index, digest in enumerate(manifest.chunks):
         chunk = archive.read_snapshot(manifest.sequence, index * chunk_bytes, chunk_bytes)
         if hash_bytes(chunk) != digest:
@@ -99,9 +130,9 @@ def _read(archive: Archive, manifest: Manifest, chunk_bytes: int) -> Iterator[by
         yield chunk
 
 
-def _cut(pieces: Iterator[bytes], chunk_bytes: int) -> Iterator[bytes]:
+def cut(header: bytes, pieces: Iterable[bytes], chunk_bytes: int) -> Iterator[bytes]:
     buffer = bytearray()
-    for piece in pieces:
+    for piece in chain([header], pieces):
         buffer += len(piece).to_bytes(_LENGTH_BYTES)
         rest = memoryview(piece)
         while len(buffer) + len(rest) >= chunk_bytes:
@@ -115,7 +146,7 @@ def _cut(pieces: Iterator[bytes], chunk_bytes: int) -> Iterator[bytes]:
         yield bytes(buffer)
 
 
-def _join(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _join(chunks: Iterable[bytes]) -> Iterator[bytes]:
     buffer = bytearray()
     for chunk in chunks:
         buffer += chunk

@@ -3,9 +3,11 @@
 import struct
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pbftnet.protocol.wire.committee import Committee
+from msgspec import Meta
+
+from pbftnet.protocol.wire.committee import MAX_MEMBERS, Committee
 from pbftnet.protocol.wire.encoding import Count, Digest, Signature, Wire
 
 _STATEMENT = struct.Struct(">14s32sBQQQ32s").pack
@@ -26,6 +28,7 @@ class Kind(IntEnum):
     VIEW_CHANGE = 4
     NEW_VIEW = 5
     ENDORSEMENT = 6
+    SUSPICION = 7
 
 
 class Vote(Wire):
@@ -41,14 +44,14 @@ class Vote(Wire):
 
 
 class Certificate(Wire):
-    """One statement under the signatures of a quorum."""
+    """One statement under the signatures of a quorum, or of every member."""
 
     kind: Kind
     epoch: Count
     view: Count
     sequence: Count
     digest: Digest
-    signatures: tuple[tuple[Count, Signature], ...]
+    signatures: Annotated[tuple[tuple[Count, Signature], ...], Meta(max_length=MAX_MEMBERS)]
 
 
 def statement(
@@ -80,11 +83,12 @@ class Notary:
     def is_authentic(self, vote: Vote) -> bool:
         return self._all_signed(vote, [(vote.signer, vote.signature)])
 
-    def is_valid(self, certificate: Certificate, kind: Kind) -> bool:
+    def is_valid(self, certificate: Certificate, kind: Kind, needed: int = 0) -> bool:
+        """`needed` is the number of signatures, if it is not a quorum."""
         signatures = certificate.signatures
         return (
             certificate.kind == kind
-            and len(dict(signatures)) == len(signatures) == self.committee.quorum
+            and len(dict(signatures)) == len(signatures) == (needed or self.committee.quorum)
             and self._all_signed(certificate, signatures)
         )
 
@@ -131,13 +135,16 @@ class VoteSet[V: Vote]:
         self.votes[vote.signer] = vote
         return None
 
-    def certify(self, notary: Notary, like: V) -> Certificate | None:
-        """A certificate for the statement of `like`, if a quorum has made it."""
-        quorum = notary.committee.quorum
+    def matching(self, like: V) -> list[V]:
+        view, digest = like.view, like.digest
+        return [v for v in self.votes.values() if v.digest == digest and v.view == view]
+
+    def certify(self, notary: Notary, like: V, needed: int = 0) -> Certificate | None:
+        """A certificate for the statement of `like`, if a quorum, or `needed`, have made it."""
+        quorum = needed or notary.committee.quorum
         if len(self.votes) < quorum:
             return None
-        view, digest = like.view, like.digest
-        matching = [v for v in self.votes.values() if v.digest == digest and v.view == view]
+        matching = self.matching(like)
         if len(matching) < quorum:
             return None
         signatures = []
@@ -148,6 +155,6 @@ class VoteSet[V: Vote]:
             signatures.append((vote.signer, vote.signature))
             if len(signatures) == quorum:
                 return Certificate(
-                    like.kind, like.epoch, view, like.sequence, digest, tuple(signatures)
+                    like.kind, like.epoch, like.view, like.sequence, like.digest, tuple(signatures)
                 )
         return None

@@ -1,8 +1,9 @@
 """Who the members are in one epoch, and how many of them make a quorum."""
 
 from functools import cached_property
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pbftnet.protocol.wire.encoding import Count, Digest, Name, PublicKey, Wire
 
@@ -19,6 +20,8 @@ def quorum_size(size: int) -> int:
 
 
 class Member(Wire):
+    """One node of a committee, or an observer of it."""
+
     id: Count
     public_key: PublicKey
     address: Name
@@ -32,16 +35,19 @@ class Member(Wire):
         return f"node-{self.id}"
 
 
+Members = Annotated[tuple[Member, ...], Meta(max_length=MAX_MEMBERS)]
+
+
 class Committee(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, dict=True):
     """The members of one epoch, in rising order of id."""
 
     id: Digest
     """Random, and the same in every epoch."""
-    members: tuple[Member, ...]
+    members: Members
     epoch: Count = 0
     start: Count = 0
     """The last sequence number of the epoch before."""
-    anchor: bytes = b""
+    anchor: Annotated[bytes, Meta(max_length=32)] = b""
     """The digest of the checkpoint at `start`, by which a newcomer trusts its first state."""
 
     @cached_property
@@ -59,6 +65,11 @@ class Committee(Struct, frozen=True, array_like=True, forbid_unknown_fields=True
     @cached_property
     def by_key(self) -> dict[bytes, Member]:
         return {member.public_key: member for member in self.members}
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """Each id's place among the members."""
+        return {member.id: position for position, member in enumerate(self.members)}
 
     def primary(self, view: int) -> Member:
         return self.members[view % len(self.members)]

@@ -7,17 +7,46 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
-from pbftnet.errors import ProtocolError
-from pbftnet.protocol.limits import MAX_BUNDLE_BYTES, MAX_BUNDLE_REQUESTS
-from pbftnet.protocol.wire.bundles import Batch, Bundle, Mode, RequestCount, SessionId
+from pbftnet.errors import ApplicationError, NotEndorsed, PbftnetError, ProtocolError, Refused
+from pbftnet.protocol.limits import (
+    MAX_BATCH_BUNDLES,
+    MAX_BUNDLE_BYTES,
+    MAX_BUNDLE_REQUESTS,
+    MAX_CHUNKS,
+    MAX_CLIENTS,
+    MAX_FETCH_SLOTS,
+    MAX_NOTICE_BYTES,
+    MAX_VALUE_BYTES,
+    MAX_WINDOW,
+    MIB,
+)
+from pbftnet.protocol.wire.bundles import Batch, Bundle, Macs, Mode, RequestCount, SessionId
 from pbftnet.protocol.wire.certificates import Certificate, Kind, Vote
-from pbftnet.protocol.wire.committee import MAX_MEMBERS, Member
-from pbftnet.protocol.wire.encoding import Count, Digest, Name, PublicKey, Wire, digest_of, encode
+from pbftnet.protocol.wire.committee import MAX_MEMBERS, Member, Members
+from pbftnet.protocol.wire.encoding import (
+    MAC_BYTES,
+    Count,
+    Digest,
+    Name,
+    PublicKey,
+    Text,
+    Wire,
+    digest_of,
+    encode,
+    mac,
+)
+from pbftnet.protocol.wire.values import decode_value
 
-REPLICA_PROTOCOL = "/pbftnet/replica/1.0.0"
-CLIENT_PROTOCOL = "/pbftnet/client/1.0.0"
+REPLICA_PROTOCOL = "/pbftnet/replica/2.0.0"
+CLIENT_PROTOCOL = "/pbftnet/client/2.0.0"
+FORMER_REPLICA_PROTOCOL = "/pbftnet/replica/1.0.0"
+MAX_NOTICES = 4096
+"""In one message."""
 
 Body = Annotated[bytes, Meta(max_length=MAX_BUNDLE_BYTES)]
+BatchOfMacs = Annotated[bytes, Meta(max_length=MAC_BYTES * MAX_BATCH_BUNDLES)]
+Vouchers = Annotated[tuple[tuple[Count, Macs], ...], Meta(max_length=MAX_MEMBERS)]
+"""Members' ids, each with its MAC under the key that it shares with the session."""
 
 
 # Ordering
@@ -56,7 +85,7 @@ class CheckpointState(Wire):
     """A running digest of every batch and reply."""
     snapshot_sequence: Count
     snapshot_digest: Annotated[bytes, Meta(max_length=32)]
-    successor: Annotated[tuple[Member, ...], Meta(max_length=MAX_MEMBERS)]
+    successor: Members
     """The next epoch's members, where this checkpoint ends an epoch."""
 
     @property
@@ -81,19 +110,40 @@ class StableCheckpoint(Wire, tag=10):
 # View change
 
 
+class Suspect(Vote, tag=18):
+    """Its signer would leave this view. It binds to nothing."""
+
+    kind: ClassVar[Kind] = Kind.SUSPICION
+
+
+class Suspected(Wire, tag=19):
+    """A quorum's suspicion of a view, on which every replica leaves it."""
+
+    certificate: Certificate
+
+
+class Acceptance(Wire):
+    """The last batch for which a replica sent a prepare in one slot."""
+
+    sequence: Count
+    view: Count
+    digest: Digest
+
+
 class ViewChange(Vote, tag=4):
     """Its sequence is that of the sender's stable checkpoint."""
 
     kind: ClassVar[Kind] = Kind.VIEW_CHANGE
     stable: StableCheckpoint | None
-    prepared: tuple[Certificate, ...]
+    prepared: Annotated[tuple[Certificate, ...], Meta(max_length=MAX_WINDOW)]
+    accepted: Annotated[tuple[Acceptance, ...], Meta(max_length=MAX_WINDOW)] = ()
 
 
 class NewView(Vote, tag=5):
     """Names no slots: every replica derives them from the view-changes itself."""
 
     kind: ClassVar[Kind] = Kind.NEW_VIEW
-    view_changes: tuple[ViewChange, ...]
+    view_changes: Annotated[tuple[ViewChange, ...], Meta(max_length=MAX_MEMBERS)]
 
 
 class Status(Wire, tag=11):
@@ -109,6 +159,17 @@ class Status(Wire, tag=11):
     sent_us: Count
     echo_us: Count
     """The receiver's last `sent_us`, plus the time for which it was held here; or 0."""
+    wall_ms: Count = 0
+    suspicion: Suspect | None = None
+    """Of the receiver's view, if the sender suspects that view or has left it."""
+    unproven: Count = 0
+    """The first epoch of whose end the sender has no proof."""
+    is_able: bool = True
+    """It votes, has a state, and has the code to execute on it."""
+    wants_snapshot: bool = False
+    """It has given up its state, and needs a snapshot later than `executed`."""
+    states: Annotated[tuple[tuple[Count, Digest], ...], Meta(max_length=2)] = ()
+    """Digests of the application's state, each with the number of requests before it."""
 
 
 # Catch-up
@@ -120,13 +181,13 @@ class Fetch(Wire, tag=12):
 
 
 class Decisions(Wire, tag=13):
-    decisions: tuple[tuple[Certificate, Batch], ...]
+    decisions: Annotated[tuple[tuple[Certificate, Batch], ...], Meta(max_length=MAX_FETCH_SLOTS)]
 
 
 class Manifest(Wire):
     sequence: Count
     size: Count
-    chunks: tuple[Digest, ...]
+    chunks: Annotated[tuple[Digest, ...], Meta(max_length=MAX_CHUNKS)]
 
     @property
     def digest(self) -> bytes:
@@ -146,7 +207,7 @@ class FetchChunk(Wire, tag=15):
 class Chunk(Wire, tag=16):
     sequence: Count
     index: Count
-    data: bytes
+    data: Annotated[bytes, Meta(max_length=MIB)]
     """Empty if the sender does not hold that snapshot."""
 
 
@@ -170,6 +231,8 @@ class Open(Wire, tag=21):
     session: SessionId
     tag_key: Digest
     """Known to this session and this member alone."""
+    is_direct: bool = False
+    """The session wants no reply relayed by the primary."""
 
 
 class Position(Wire, tag=22):
@@ -188,16 +251,23 @@ class Cause(IntEnum):
 
 class Failure(Wire):
     cause: Cause
-    detail: str
+    detail: Text
     """The exception's type, or the reason for a refusal."""
-    data: bytes = b"\xc0"
+    data: Annotated[bytes, Meta(max_length=MAX_VALUE_BYTES)] = b"\xc0"
+
+
+def error_of(failure: Failure) -> PbftnetError:
+    if failure.cause is Cause.RAISED:
+        return ApplicationError(failure.detail, decode_value(failure.data))
+    lacks_endorsement = failure.cause in (Cause.NOT_ENDORSED, Cause.STALE_ENDORSEMENT)
+    return (NotEndorsed if lacks_endorsement else Refused)(failure.detail)
 
 
 class Results(Wire):
     count: Annotated[int, Meta(ge=0, le=MAX_BUNDLE_REQUESTS)]
-    body: bytes
+    body: Annotated[bytes, Meta(max_length=2 * MAX_BUNDLE_BYTES)]
     """A list of `count` values, with None where `failures` has an entry."""
-    failures: dict[Count, Failure]
+    failures: Annotated[dict[Count, Failure], Meta(max_length=MAX_BUNDLE_REQUESTS)]
 
 
 def all_failed(count: int, failure: Failure) -> Results:
@@ -211,16 +281,85 @@ class Reply(Wire, tag=23):
     """The session runs nothing more until this is acknowledged. The results may be short."""
 
 
+class VouchedReply(Wire, tag=31):
+    """The primary's reply, with backups' MACs of it."""
+
+    reply: Reply
+    vouchers: Vouchers
+
+
+class ReplyMacs(Wire, tag=30):
+    """From a backup to the primary: a MAC for each reply of a batch, or zeros."""
+
+    sequence: Count
+    macs: BatchOfMacs
+
+
+def reply_voucher(key: bytes, reply: Reply) -> bytes:
+    return mac(key, encode(("reply", reply)))
+
+
 class Query(Wire, tag=24):
     id: Count
+    """Nobody else can foresee it, so no voucher for it is older than the call."""
     count: RequestCount
     body: Body
+    is_relayed: bool = False
+    """Only the receiver has been asked, and is to collect the others' vouchers."""
 
 
 class Answer(Wire, tag=25):
     id: Count
     epoch: Count
     results: Results
+    is_crowded: bool = False
+    """So many queries come that relaying them would be cheaper."""
+    vouchers: Vouchers = ()
+
+
+class RelayedQueries(Wire, tag=34):
+    number: Count
+    queries: Annotated[
+        tuple[tuple[PublicKey, SessionId, Query], ...], Meta(max_length=MAX_BATCH_BUNDLES)
+    ]
+
+
+class AnswerMacs(Wire, tag=35):
+    """A MAC for the answer to each of the relayed queries, or zeros."""
+
+    number: Count
+    macs: BatchOfMacs
+
+
+def answer_voucher(key: bytes, query: Query, epoch: int, results: Results) -> bytes:
+    return mac(key, encode(("answer", query, epoch, results)))
+
+
+class Watch(Wire, tag=32):
+    """Asks for the notices past a cursor, or from now on. Without credit, it ends the watch."""
+
+    id: Count
+    after: Count | None
+    credit_bytes: Count
+
+
+class Notices(Wire, tag=33):
+    """Every notice for this client with a cursor past `after`, up to `upto`."""
+
+    id: Count
+    after: Count
+    upto: Count
+    cursors: Annotated[list[Count], Meta(max_length=MAX_NOTICES)]
+    values: Annotated[
+        list[Annotated[bytes, Meta(max_length=MAX_NOTICE_BYTES)]], Meta(max_length=MAX_NOTICES)
+    ]
+    is_compacted: bool = False
+    """The sender's log does not reach back to `after`."""
+
+    @property
+    def size(self) -> int:
+        """What it takes of the credit."""
+        return sum(map(len, self.values)) + 64 * len(self.values)
 
 
 class Endorse(Wire, tag=26):
@@ -241,6 +380,9 @@ class AskReport(Wire, tag=28):
     pass
 
 
+_A_FEW = Meta(max_length=1024)
+
+
 class Report(Wire, tag=29):
     """One node's own account of itself."""
 
@@ -249,16 +391,29 @@ class Report(Wire, tag=29):
     view: Count
     primary: Count
     role: Name
-    """primary, backup, changing view, follower (it lost its data folder) or retired."""
+    """primary, backup, changing view, follower (it lost its data folder), observer or retired."""
     executed: Count
     requests: Count
     stable: Count
     history: Digest
-    connected: tuple[Count, ...]
-    clients: dict[Name, PublicKey]
-    evidence: tuple[EquivocationProof, ...]
-    counters: dict[str, Count]
-    problems: tuple[str, ...] = ()
+    connected: Annotated[tuple[Count, ...], Meta(max_length=2 * MAX_MEMBERS)]
+    clients: Annotated[dict[Name, PublicKey], Meta(max_length=MAX_CLIENTS)]
+    evidence: Annotated[tuple[EquivocationProof, ...], _A_FEW]
+    counters: Annotated[dict[Name, Count], _A_FEW]
+    problems: Annotated[tuple[Text, ...], _A_FEW] = ()
+    """Why this node, or the committee as it sees it, cannot do its work."""
+    library: Name = ""
+    application: Name = ""
+    version: Count = 0
+    """The application's version that the committee has agreed on; 0 before its first batch."""
+    code_versions: tuple[Count, Count] = (1, 1)
+    """The oldest and the newest that this node's code has."""
+    has_state: bool = True
+    observers: Annotated[tuple[tuple[Member, Count | None], ...], _A_FEW] = ()
+    """Each with the last sequence number that it executed, if it is connected."""
+    gauges: Annotated[dict[Name, Count], _A_FEW] = msgspec.field(default_factory=dict)
+    view_changes: Annotated[tuple[tuple[Count, Count, Text], ...], _A_FEW] = ()
+    """The last few since this node started: epoch, view and reason."""
 
 
 PeerMessage = (
@@ -269,9 +424,13 @@ PeerMessage = (
     | EquivocationProof
     | Checkpoint
     | StableCheckpoint
+    | Suspected
     | ViewChange
     | NewView
     | Status
+    | ReplyMacs
+    | RelayedQueries
+    | AnswerMacs
     | Fetch
     | Decisions
     | CertifiedSnapshot
@@ -279,8 +438,22 @@ PeerMessage = (
     | Chunk
     | Hello
 )
-FromClient = Open | Bundle | Query | Endorse | AskReport
-ToClient = Position | StableCheckpoint | Reply | Answer | Endorsement | Declined | Report
+Call = Bundle | Query | Endorse | Watch | Fetch | FetchChunk
+FromClient = Open | AskReport | Call
+ToClient = (
+    Position
+    | StableCheckpoint
+    | Reply
+    | VouchedReply
+    | Answer
+    | Notices
+    | Endorsement
+    | Declined
+    | Report
+    | Decisions
+    | CertifiedSnapshot
+    | Chunk
+)
 
 
 def decoder(kind: Any) -> Callable[[bytes], Any]:

@@ -8,9 +8,13 @@ from pbftnet.protocol.wire.committee import Committee
 from pbftnet.protocol.wire.encoding import Count, Digest, PublicKey, Wire, digest_of
 from pbftnet.protocol.wire.messages import (
     CertifiedSnapshot,
+    CheckpointState,
     EquivocationProof,
+    Manifest,
     NewView,
+    Results,
     StableCheckpoint,
+    Suspected,
     ViewChange,
 )
 
@@ -51,6 +55,14 @@ class Prepared(Wire, tag=43):
     certificate: Certificate
 
 
+class Emitted(Wire):
+    """The notices of one batch, each an encoded value."""
+
+    values: list[bytes]
+    audiences: dict[Count, list[str]]
+    """By position, for those that not every client may see."""
+
+
 class Decided(Wire, tag=44):
     """This replica executed a batch."""
 
@@ -59,6 +71,48 @@ class Decided(Wire, tag=44):
     last_index: Count
     ran: tuple[tuple[str, Count | tuple[Count, ...]], ...]
     """For each bundle, its client and the positions that reached `execute`; n means the first n."""
+    history: bytes = b""
+    """The running digest after it. Format 1 has neither this nor what follows."""
+    results: tuple[Results | None, ...] = ()
+    """For each bundle of which something ran."""
+    last_cursor: Count = 0
+    """The number of notices so far."""
+    emitted: Emitted | None = None
+
+
+class StateDigest(Wire, tag=45):
+    """Of the application's state after a batch. An empty one withdraws an earlier one."""
+
+    sequence: Count
+    index: Count
+    digest: bytes
+
+
+class OwnCheckpoint(Wire):
+    epoch: Count
+    sequence: Count
+    state: CheckpointState
+
+
+class SavedState(Wire, tag=46):
+    """A snapshot of this replica's own, which nobody certifies, and what replay would have built.
+
+    One without a manifest withdraws the one before.
+    """
+
+    manifest: Manifest | None
+    latest: Manifest | None = None
+    """The last snapshot that all replicas took."""
+    log_bytes: Count = 0
+    checkpoints: tuple[OwnCheckpoint, ...] = ()
+
+
+class Doubt(Wire, tag=47):
+    """Whether this replica has been found to differ, and has not agreed with the others since."""
+
+    is_open: bool
+    void_after: Count | None = None
+    """What it saved and logged of its state after this sequence number is not to be believed."""
 
 
 LogRecord = (
@@ -67,6 +121,10 @@ LogRecord = (
     | Accepted
     | Prepared
     | Decided
+    | StateDigest
+    | SavedState
+    | Doubt
+    | Suspected
     | ViewChange
     | NewView
     | StableCheckpoint
@@ -81,6 +139,8 @@ class Archive(Protocol):
     appended: int
     synced: int
     snapshot: CertifiedSnapshot | None
+    initial_state: Manifest | None
+    """What the application held before the first request."""
 
     def recover(self) -> list[LogRecord]:
         """What was kept before this start, less batches and decisions, in order."""
@@ -94,6 +154,9 @@ class Archive(Protocol):
     def has_decision(self, sequence: int) -> bool: ...
 
     def decision(self, sequence: int) -> Decided | None: ...
+
+    def unbroken_since(self, sequence: int) -> int:
+        """The first of the decisions that lead up to this one without a gap."""
 
     def begin_snapshot(self, sequence: int) -> None: ...
 

@@ -1,16 +1,26 @@
 """The application under test, wrapped so that every execution is seen and compared."""
 
 from collections.abc import Callable
+from copy import replace
+from functools import cache
+from types import MethodType
 from typing import Any
 
 from pbftnet.errors import PbftnetError, Reject
-from pbftnet.protocol.execution.application import Application, Context
+from pbftnet.protocol.execution.application import Application, Context, NoticeBuffer, overrides
+from pbftnet.protocol.execution.request_types import Convert, converter, new_request_encoder
 from pbftnet.protocol.execution.snapshots import application_pieces, restore_application
 from pbftnet.protocol.wire.values import decode_value, new_encoder
 from pbftnet.simulation.world import Violation
 
 Seen = tuple[str, Any]
 """("returned", the reply), ("Reject", its data), or another exception's name and None."""
+
+
+type Observe = Callable[[Application, str, Any, Context, Seen], None]
+
+TICK = "tick "
+"""The tag of every tick begins with this."""
 
 
 class ApplicationFault(BaseException):
@@ -20,7 +30,7 @@ class ApplicationFault(BaseException):
 def outcome_of(call: Callable[[], Any]) -> Seen:
     try:
         try:
-            return "returned", decode_value(new_encoder()(call()))
+            return "returned", decode_value(new_request_encoder()(call()))
         except Reject as rejection:
             return Reject.__name__, decode_value(new_encoder()(rejection.data))
     except Exception as error:
@@ -33,30 +43,75 @@ def is_same(one: Any, other: Any) -> bool:
     return encode(one) == encode(other)
 
 
+@cache
+def _converter(function: Callable[..., Any]) -> Convert | None:
+    return converter(MethodType(function, object()))
+
+
+def typed(method: Any, request: Any) -> Any:
+    convert = _converter(method.__func__)
+    return convert(request) if convert else request
+
+
+def run_request(app: Application, tag: str, request: Any, context: Context) -> Seen:
+    if tag.startswith(TICK):
+        return outcome_of(lambda: app.tick(context))
+    # The application may keep or change what it is given.
+    copy = decode_value(new_encoder()(request))
+    return outcome_of(lambda: app.execute(typed(app.execute, copy), context))
+
+
+def run_query(app: Application, request: Any, context: Context) -> Seen:
+    return outcome_of(lambda: app.query(typed(app.query, request), context))
+
+
+def needs_validation(app: Application, request: Any) -> bool:
+    return outcome_of(lambda: app.needs_validation(typed(app.execute, request)))[1] is True
+
+
+def observed(inner: Application, versions: range, observe: Observe) -> Observed:
+    """`versions` are those that this node's code is to have."""
+    base = ObservedAndValidating if overrides(inner, "needs_validation") else Observed
+    kind = type(base.__name__, (base,), {"version": versions[-1], "oldest_version": versions[0]})
+    wrapped: Observed = kind(inner, observe)
+    return wrapped
+
+
 class Observed(Application):
     """Requests arrive as [tag, request], and replies leave as [index, outcome]."""
 
-    def __init__(
-        self, inner: Application, observe: Callable[[Application, str, Any, Context, Seen], None]
-    ) -> None:
+    def __init__(self, inner: Application, observe: Observe) -> None:
         self.inner = inner
         self._observe = observe
 
     def execute(self, request: Any, context: Context) -> Any:
         tag, inner_request = request
-        # The application may keep or change what it is given.
-        copy = decode_value(new_encoder()(inner_request))
-        seen = outcome_of(lambda: self.inner.execute(inner_request, context))
+        own = replace(context, _notices=NoticeBuffer())
+        seen = run_request(self.inner, tag, inner_request, own)
+        if not (self.oldest_version or 1) <= context.version <= self.version:
+            raise ApplicationFault(
+                f"{tag} ran under version {context.version}, which the code lacks"
+            )
         try:
-            self._observe(self.inner, tag, copy, context, seen)
+            self._observe(self.inner, tag, inner_request, own, seen)
         except PbftnetError as violation:
             raise ApplicationFault(str(violation)) from None
         if seen[0] != "returned":
             raise Reject([context.index, seen])
+        for value, to in own.emitted:
+            context.emit(value, to)
         return [context.index, seen]
 
     def query(self, request: Any, context: Context) -> Any:
-        return [context.index, outcome_of(lambda: self.inner.query(request, context))]
+        return [context.index, run_query(self.inner, request, context)]
+
+    def next_tick(self) -> float | None:
+        return self.inner.next_tick()
+
+    def tick(self, context: Context) -> None:
+        if context.timestamp < (self.inner.next_tick() or float("inf")):
+            raise ApplicationFault("a tick ran before its time")
+        self.execute([f"{TICK}{context.index}", None], context)
 
     def snapshot(self) -> Any:
         return self.inner.snapshot()
@@ -67,10 +122,10 @@ class Observed(Application):
 
 class ObservedAndValidating(Observed):
     def needs_validation(self, request: Any) -> bool:
-        return self.inner.needs_validation(request[1])
+        return needs_validation(self.inner, request[1])
 
     async def validate(self, request: Any) -> bool:
-        return await self.inner.validate(request[1])
+        return await self.inner.validate(typed(self.inner.execute, request[1]))
 
 
 class Examiner:
@@ -81,16 +136,18 @@ class Examiner:
         self._reference = make_app()
         self._states: dict[int, list[bytes]] = {}
 
-    def examine(self, app: Application, request: Any, context: Context, seen: Seen) -> None:
+    def examine(
+        self, app: Application, tag: str, request: Any, context: Context, seen: Seen
+    ) -> None:
         name, what = type(app).__name__, f"request {context.index} ({request!r:.80})"
         if context.index not in self._states:
-            self._run_reference(name, what, request, context, seen)
+            self._run_reference(name, what, tag, request, context, seen)
         if _state(app) != self._states[context.index]:
             raise Violation(f"{name} is not deterministic: replicas' states differ after {what}")
 
     def examine_query(self, request: Any, context: Context) -> None:
         before = _state(self._reference)
-        outcome_of(lambda: self._reference.query(request, context))
+        run_query(self._reference, request, replace(context, _notices=NoticeBuffer()))
         if _state(self._reference) != before:
             name = type(self._reference).__name__
             raise Violation(f"{name}.query changed the state, given {request!r:.80}")
@@ -99,12 +156,12 @@ class Examiner:
         return self._states.get(len(self._states), [])
 
     def _run_reference(
-        self, name: str, what: str, request: Any, context: Context, seen: Seen
+        self, name: str, what: str, tag: str, request: Any, context: Context, seen: Seen
     ) -> None:
         def run(app: Application) -> Seen:
-            return outcome_of(lambda: app.execute(decode_value(new_encoder()(request)), context))
+            return run_request(app, tag, request, replace(context, _notices=NoticeBuffer()))
 
-        yielded, pieces = application_pieces(self._reference)
+        yielded, pieces, _ = application_pieces(self._reference)
         before, restored = list(pieces), self._make_app()
         expected = run(self._reference)
         after = self._states[context.index] = _state(self._reference)

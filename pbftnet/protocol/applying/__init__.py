@@ -1,0 +1,1 @@
+"""Executing decided batches in order, and saving and checking the state between them."""

@@ -1,0 +1,1 @@
+"""What a replica does for its clients: replies, reads, watches and endorsements."""

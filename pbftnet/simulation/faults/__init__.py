@@ -1,0 +1,1 @@
+"""Faulty replicas and clients. A production node has no way to load one."""

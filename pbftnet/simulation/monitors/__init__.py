@@ -1,0 +1,1 @@
+"""The promises that are checked, from outside the replicas, as a simulation runs."""
