@@ -1,5 +1,7 @@
 """The `pbftnet` command: loads the one subcommand that runs, and turns errors into exit codes."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -26,6 +28,8 @@ INTERRUPTED = 130
 
 def main() -> None:
     interrupt_on_termination()
+    # Collecting every module's objects on the way out would take a tenth of a quick command.
+    atexit.register(gc.freeze)
     chosen = next((argument for argument in sys.argv[1:] if not argument.startswith("-")), "")
     try:
         build_app(chosen)(prog_name="pbftnet")

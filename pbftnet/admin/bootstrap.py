@@ -3,17 +3,20 @@
 import os
 import secrets
 import socket
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from ipaddress import ip_address
 from pathlib import Path
+lazy from tempfile import TemporaryFile
 
 from pbftnet.config.file import CONFIG_NAME, Config, write_config
 from pbftnet.config.schema import check_member_address
-from pbftnet.errors import ConfigError
+from pbftnet.errors import ConfigError, StorageError
 from pbftnet.keys import Key
 from pbftnet.protocol.wire.committee import MAX_MEMBERS, Committee, Member
 from pbftnet.storage.folder import create_data_folder, is_used
+lazy from pbftnet.history.founding import Inheritance
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7400
@@ -67,6 +70,31 @@ def refuse_to_overwrite(files: Iterable[Path], data_folders: Iterable[Path] = ()
         )
 
 
+@contextmanager
+def founding(config: Config, inheritance: Inheritance | None) -> Iterator[Config]:
+    """Gives the committee's file as it is to be written. The block makes the data folders.
+
+    Those that are here then get the inherited state, which has been read whole before the block.
+    """
+    if inheritance is None:
+        yield config
+        return
+    # Beside the data folders, since /tmp may be too small.
+    nearest = next(each for each in config.path.parents if each.exists())
+    try:
+        with TemporaryFile(dir=nearest) as scratch:
+            snapshot = inheritance.bequeath(config.committee, config.clients, scratch)
+            yield replace(config, committee=snapshot.committee)
+            for member in config.committee.members:
+                if config.node_key_path(member.id).exists():
+                    snapshot.install(config.data_path(member.id), member)
+    except OSError as error:
+        raise StorageError(
+            f"cannot write the state in {config.folder}: {error.strerror}. Mend that, and found "
+            "the committee again with new keys, in a new folder."
+        ) from None
+
+
 def found_committee(
     folder: Path,
     nodes: int = 4,
@@ -74,10 +102,11 @@ def found_committee(
     addresses: Sequence[str] | None = None,
     clients: Sequence[str] = ("client",),
     app: str | None = None,
+    inheritance: Inheritance | None = None,
 ) -> Config:
     """Write a committee file, keys and data folders. Nothing that exists is overwritten.
 
-    Without `addresses`, the nodes get free ports on loopback.
+    Without `addresses`, the nodes get free ports on loopback. `inheritance` is for `init --from`.
     """
     if not 1 <= nodes <= MAX_MEMBERS:
         raise ConfigError(f"a committee has 1 to {MAX_MEMBERS} members, not {nodes}")
@@ -94,9 +123,10 @@ def found_committee(
     keys = {config.node_key_path(id): key for id, key in enumerate(node_keys)}
     keys |= {config.client_key_path(name): key for name, key in client_keys.items()}
     refuse_to_overwrite([config.path, *keys], map(config.data_path, range(nodes)))
-    write_config(config)
-    for path, key in keys.items():
-        key.save(path)
-    for member in members:
-        create_data_folder(config.data_path(member.id), member.public_key)
+    with founding(config, inheritance) as config:
+        write_config(config)
+        for path, key in keys.items():
+            key.save(path)
+        for member in members:
+            create_data_folder(config.data_path(member.id), member.public_key)
     return config

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import tomlkit
 from msgspec import Meta
 
-from pbftnet.admin.bootstrap import refuse_to_overwrite
+from pbftnet.admin.bootstrap import founding, refuse_to_overwrite
 from pbftnet.config.file import CONFIG_NAME, Config, member_table, write_config
 from pbftnet.config.schema import MemberTable, Table, check_client_name, check_hex
 from pbftnet.config.toml_files import read_toml, validate_table
@@ -17,7 +17,8 @@ from pbftnet.files import write_atomically
 from pbftnet.keys import Key
 from pbftnet.protocol.wire.committee import Committee, Member
 from pbftnet.protocol.wire.encoding import digest_of
-from pbftnet.storage.folder import create_data_folder
+from pbftnet.storage.folder import create_data_folder, has_history, is_used
+lazy from pbftnet.history.founding import Inheritance
 
 FORMAT = 1
 
@@ -91,10 +92,16 @@ def create_client(folder: Path, name: str) -> Path:
     return path
 
 
-def assemble(path: Path, cards: Iterable[Card], app: str | None = None) -> Config:
+def assemble(
+    path: Path,
+    cards: Iterable[Card],
+    app: str | None = None,
+    inheritance: Inheritance | None = None,
+) -> Config:
     """Write a new committee's file.
 
     The same cards always give the same file, so no operator has to trust another's copy.
+    `inheritance` is for `assemble --from`.
     """
     distinct = set(cards)
     members = sorted((each for each in distinct if isinstance(each, Member)), key=lambda m: m.id)
@@ -103,9 +110,30 @@ def assemble(path: Path, cards: Iterable[Card], app: str | None = None) -> Confi
         raise ConfigError("none of these cards is a member's. See `pbftnet keygen --id`.")
     _refuse_namesakes(clients)
     id = digest_of("committee", [member.public_key for member in members])
+    if inheritance is not None:
+        id = digest_of("committee", id, inheritance.digest)
     config = Config(path.absolute(), Committee(id, tuple(members)), dict(clients), app)
-    write_config(config)
+    if inheritance is not None:
+        refuse_to_overwrite([config.path])
+        _refuse_old_keys(config, inheritance)
+    with founding(config, inheritance) as config:
+        write_config(config)
     return config
+
+
+def _refuse_old_keys(config: Config, inheritance: Inheritance) -> None:
+    """Only a folder that `keygen` has just made proves that its key has promised nothing."""
+    former = inheritance.header.system.membership.committee.by_key
+    for member in config.committee.members:
+        key, folder = config.node_key_path(member.id), config.data_path(member.id)
+        is_spent = key.exists() and (not is_used(folder) or has_history(folder))
+        if is_spent or member.public_key in former:
+            raise ConfigError(
+                f"the key of node {member.id} has been used. A new committee needs new keys: run "
+                "`pbftnet keygen` in a new folder, and assemble it there."
+            )
+        if key.exists() and Key.load(key).public_key != member.public_key:
+            raise ConfigError(f"{key} is not the key on the card of node {member.id}")
 
 
 def _refuse_namesakes(clients: Sequence[ClientCard]) -> None:

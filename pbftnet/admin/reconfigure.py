@@ -1,7 +1,6 @@
 """An operator's side of a change of members or clients, and the committee file after it."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import replace
 
 from pbftnet.admin.bootstrap import local_members
@@ -10,7 +9,7 @@ from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, connect
 from pbftnet.config.file import Config
 from pbftnet.errors import OutcomeUnknown, PbftnetError, Refused
 from pbftnet.protocol.execution.changes import Approval, Change
-from pbftnet.protocol.wire.committee import Committee, Member
+from pbftnet.protocol.wire.committee import Committee
 
 _POLL_S = 0.02
 _PATIENCE_S = 5.0
@@ -57,20 +56,10 @@ def current_config(config: Config, found: CommitteeStatus) -> Config:
         )
     # Nodes that start in epoch 0 must all start from the founding clients.
     clients = clients if committee.epoch else config.clients
-    observers = tuple(observers_of(found))
+    observers = tuple(found.observers)
     ids = {*committee.by_id, *(each.id for each in observers)}
     listen = {id: address for id, address in config.listen.items() if id in ids}
     return replace(config, committee=committee, clients=clients, observers=observers, listen=listen)
-
-
-def observers_of(found: CommitteeStatus) -> dict[Member, int | None]:
-    """Those that f+1 members list, each with how far f+1 have seen it execute, if they have."""
-    f, seen = found.committee.f, defaultdict(list)
-    for report in found.reports.values():
-        for observer, executed in dict(report.observers).items():
-            seen[observer].append(-1 if executed is None else executed)
-    heights = {each: sorted(at, reverse=True)[f] for each, at in seen.items() if len(at) > f}
-    return {each: None if at < 0 else at for each, at in heights.items()}
 
 
 def _has_newcomer(committee: Committee, change: Change) -> bool:
@@ -100,7 +89,7 @@ def _check_liveness(found: CommitteeStatus, change: Change) -> None:
 
 
 def _check_readiness(found: CommitteeStatus, change: Change) -> None:
-    observers = observers_of(found)
+    observers = found.observers
     if change.add is not None and change.add in observers:
         executed = observers[change.add]
         if executed is None or executed + _CAUGHT_UP_SLOTS < found.executed:
@@ -108,7 +97,7 @@ def _check_readiness(found: CommitteeStatus, change: Change) -> None:
             raise Refused(f"observer {change.add.id} is {state}. Let it catch up first.")
     if change.version is not None:
         reports = found.voters.values()
-        agreed = max(_agreed_version(found), 1)
+        agreed = max(found.version, 1)
         ready = sum(
             each.code_versions[0] <= change.version <= each.code_versions[1] for each in reports
         )
@@ -118,11 +107,6 @@ def _check_readiness(found: CommitteeStatus, change: Change) -> None:
                 f"the committee is at version {agreed}, and only {ready} of its nodes have the "
                 f"code of version {change.version}. Install that, or go one version at a time."
             )
-
-
-def _agreed_version(found: CommitteeStatus) -> int:
-    versions = sorted((report.version for report in found.reports.values()), reverse=True)
-    return versions[found.committee.f] if len(versions) > found.committee.f else 0
 
 
 async def _config_after(observer: Client, change: Change, timeout: float) -> Config:
@@ -143,9 +127,9 @@ def _shows(found: CommitteeStatus, change: Change) -> bool:
     if clients is None or change.remove in members:
         return False
     if change.version is not None:
-        return _agreed_version(found) >= change.version
+        return found.version >= change.version
     if change.changes_observers:
-        observers = observers_of(found)
+        observers = found.observers
         has_left = all(each.id != change.remove_observer for each in observers)
         return has_left and (change.add_observer is None or change.add_observer in observers)
     if change.add_client is not None:

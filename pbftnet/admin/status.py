@@ -1,8 +1,10 @@
 """How a committee is doing, put together from what each member says of itself."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pbftnet.client.client import Client
 from pbftnet.keys import verify
@@ -53,6 +55,8 @@ class CommitteeStatus:
             return f"{len(self.reports)} of {size} members answer, and {quorum} are needed"
         if len(voters) < quorum:
             return f"{len(voters)} of the members that answer can vote, and {quorum} are needed"
+        if (able := sum(each.has_state for each in voters.values())) < quorum:
+            return f"{able} of the members that can vote have a state, and {quorum} are needed"
         linked = sum(len(voters.keys() & each.connected) + 1 >= quorum for each in voters.values())
         if linked < quorum:
             return "the members answer, but too few of them reach each other"
@@ -68,18 +72,57 @@ class CommitteeStatus:
         return next((each for each in tables if tables.count(each) > self.committee.f), None)
 
     @property
+    def observers(self) -> dict[Member, int | None]:
+        """Those that f + 1 members list, each with how far f + 1 have seen it get, if they have."""
+        f, seen = self.committee.f, defaultdict(list)
+        for report in self.reports.values():
+            for observer, executed in dict(report.observers).items():
+                seen[observer].append(-1 if executed is None else executed)
+        heights = {each: sorted(at, reverse=True)[f] for each, at in seen.items() if len(at) > f}
+        return {each: None if at < 0 else at for each, at in heights.items()}
+
+    @property
+    def version(self) -> int:
+        """The application's version that f + 1 members have reached; 0 if that is not known."""
+        versions = sorted((report.version for report in self.reports.values()), reverse=True)
+        return versions[self.committee.f] if len(versions) > self.committee.f else 0
+
+    @cached_property
     def evidence(self) -> dict[int, EquivocationProof]:
         """By member, two conflicting votes whose signatures have been checked here."""
         shown = (each for report in self.reports.values() for each in report.evidence)
         return {each.votes[0].signer: each for each in shown if _convicts(each, self.committee)}
 
     @property
+    def problems(self) -> list[str]:
+        """Everything that is wrong with a member, each as a sentence that names it."""
+        return [
+            f"Node {member.id}: {problem}"
+            for member in self.committee.members
+            for problem in self._problems_of(member.id)
+        ]
+
+    @property
     def is_whole(self) -> bool:
-        """Whether every member takes part, and none has a complaint or a proof against it."""
-        complaints = any(report.problems for report in self.reports.values())
-        working = max(self._working_views().values(), default=0)
-        is_full = working == len(self.committee.members)
-        return is_full and not (self.obstacle or complaints or self.evidence)
+        """Whether there is a quorum, and nothing is wrong with any member."""
+        return not (self.obstacle or self.problems)
+
+    def _problems_of(self, id: int) -> Iterator[str]:
+        report = self.reports.get(id)
+        if report is None:
+            yield self.causes.get(id, "it does not answer")
+        elif report.problems:
+            yield from report.problems
+        elif report.role not in _WORKING:
+            yield f"its role is {report.role}"
+        elif (report.epoch, report.view) != (self.committee.epoch, self.view):
+            yield f"it is still in view {report.view} of epoch {report.epoch}"
+        if proof := self.evidence.get(id):
+            vote = proof.votes[0]
+            yield (
+                f"it signed two conflicting {vote.kind.name.lower()} votes in view {vote.view} at "
+                f"sequence {vote.sequence}. Remove it with `pbftnet member`."
+            )
 
     def _working_views(self) -> Counter[int]:
         return Counter(

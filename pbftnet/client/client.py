@@ -136,6 +136,12 @@ class Client:
         )
         return Approval(tuple(approvals), needed, done)
 
+    async def ask_for_snapshot(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> int:
+        """With a member's key. Returns the sequence number at which the members will take it."""
+        future = self._deadlines.new_future(timeout)
+        self._core.submit(future, self._encoded(None), None, Mode.SNAPSHOT)
+        return int(await future)
+
     async def status(self, timeout: float = 2.0) -> dict[int, Report | None]:
         """Each member's own account of itself; None for one that does not answer in time."""
         self._check_loop()

@@ -15,7 +15,7 @@ class NodeLog:
         self._quiet_until = 0.0
         self._problems: set[str] = set()
 
-    def milestone(self, milestone: Milestone) -> None:
+    def milestone(self, milestone: Milestone, role: str) -> None:
         if isinstance(milestone, ViewEntered):
             log.info(
                 "node %d entered view %d, led by node %d, because %s",
@@ -25,7 +25,7 @@ class NodeLog:
             committee = milestone.committee
             members = ", ".join(map(str, committee.by_id))
             log.info("node %d entered epoch %d, of members %s", self._id, committee.epoch, members)
-            if self._id not in committee.by_id:
+            if role == "retired":
                 log.warning("node %d is no longer a member, and can be stopped", self._id)
         elif isinstance(milestone, Restored):
             log.info("node %d took the committee's snapshot at %d", self._id, milestone.sequence)

@@ -14,21 +14,20 @@ from threading import BoundedSemaphore
 from typing import Any, override
 from urllib.parse import urlsplit
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-
 from pbftnet.config.file import Config
 from pbftnet.errors import ConfigError
 from pbftnet.files import shortage, write_atomically
 from pbftnet.forks import keep_from_forks
+from pbftnet.node.measures import Durations, exposition
 from pbftnet.node.node import Node
+from pbftnet.protocol.wire.committee import Committee
+from pbftnet.protocol.wire.messages import Report
 
 log = logging.getLogger("pbftnet.daemon")
 
 DEFAULT_METRICS = "127.0.0.1:0"
 STARTING = "it is starting"
 
-ROLES = ("primary", "backup", "changing view", "follower", "retired")
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MOST_REQUESTS = 32
 """At a time, since each takes a thread and one of the descriptors that are kept for the log."""
@@ -42,9 +41,7 @@ class MetricsServer:
         self._id = id
         self._node: Node | None = None
         self._target: str | None = None
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._latencies, self._syncs = Durations(), Durations()
 
     @contextmanager
     def listen(self, address: str) -> Iterator[None]:
@@ -70,6 +67,7 @@ class MetricsServer:
         if self._target is not None:
             log.info("node %d serves /metrics and /health on http://%s", node.id, self._target)
             self._publish()
+        node.observe_latency, node.store.observe_sync = self._latencies.add, self._syncs.add
         self._node = node
         try:
             yield
@@ -95,41 +93,12 @@ class MetricsServer:
         """What keeps this node from playing its part, if anything."""
         if self._node is None:
             return self.absence
-        report, committee = self._node.report(), self._node.committee
-        if report.role not in ("primary", "backup"):
-            return f"its role is {report.role}"
-        reached = 1 + len(committee.by_id.keys() & report.connected)
-        if reached < committee.quorum:
-            return f"it reaches {reached} members with itself, and a quorum is {committee.quorum}"
-        return None
-
-    def collect(self) -> Iterator[Metric]:
-        yield _gauge("healthy", "1 while /health answers 200", self.unhealthy_reason() is None)
-        if self._node is None:
-            return
-        report, committee = self._node.report(), self._node.committee
-        yield _gauge("epoch", "Changes of members so far", report.epoch)
-        yield _gauge("view", "The view within this epoch", report.view)
-        yield _gauge("primary", "The primary's id", report.primary)
-        yield _gauge("executed_sequence", "The last batch executed", report.executed)
-        yield _gauge("stable_sequence", "The last certified checkpoint", report.stable)
-        yield _gauge("members", "Members in this epoch", len(committee.members))
-        yield _gauge("quorum", "Members that make a quorum", committee.quorum)
-        yield _gauge("connected_peers", "Other members connected", len(report.connected))
-        yield _gauge("equivocators", "Members caught signing two ways", len(report.evidence))
-        yield CounterMetricFamily("pbftnet_requests", "Requests executed", report.requests)
-        roles = GaugeMetricFamily("pbftnet_role", "1 for the node's role", labels=["role"])
-        for role in ROLES:
-            roles.add_metric([role], role == report.role)
-        yield roles
-        events = CounterMetricFamily("pbftnet_events", "Events since the start", labels=["kind"])
-        for kind, count in sorted(report.counters.items()):
-            events.add_metric([kind], count)
-        yield events
+        return _unhealthy_reason(self._node.report(), self._node.committee)
 
     async def page(self, path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":
-            return HTTPStatus.OK, generate_latest(self._registry)
+            is_healthy = self.unhealthy_reason() is None
+            return HTTPStatus.OK, exposition(self._node, is_healthy, self._latencies, self._syncs)
         if path != "/health":
             return HTTPStatus.NOT_FOUND, b"see /metrics and /health\n"
         if unhealthy_reason := self.unhealthy_reason():
@@ -182,8 +151,16 @@ class _Handler(BaseHTTPRequestHandler):
         """Scrapes are not news."""
 
 
-def _gauge(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"pbftnet_{name}", meaning, value)
+def _unhealthy_reason(report: Report, committee: Committee) -> str | None:
+    reached = len(committee.by_id.keys() & {*report.connected, report.id})
+    if report.role == "observer":
+        isolation = "" if reached else "it reaches no member"
+    else:
+        isolation = f"it reaches {reached} members with itself, and a quorum is {committee.quorum}"
+        isolation = isolation if reached < committee.quorum else ""
+    is_working = report.role in ("primary", "backup", "observer")
+    reasons = ["" if is_working else f"its role is {report.role}", isolation, *report.problems]
+    return "; ".join(filter(None, reasons)) or None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

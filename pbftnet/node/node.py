@@ -238,7 +238,7 @@ class Node:
         elif isinstance(milestone, ViewEntered):
             milestone = replace(milestone, primary=locate_member(milestone.primary, self.config))
             self._view_changes.append((milestone.epoch, milestone.view, milestone.reason))
-        self._log.milestone(milestone)
+        self._log.milestone(milestone, self._status().role)
         self._events.record(milestone, executed)
 
 

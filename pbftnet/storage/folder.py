@@ -48,7 +48,7 @@ def is_used(path: Path) -> bool:
     """Whether a new node cannot have this folder. A fresh volume with a lost+found is unused."""
     if not path.is_dir():
         return os.path.lexists(path)
-    return (path / _MARK).exists() or _has_history(path)
+    return (path / _MARK).exists() or has_history(path)
 
 
 def create_data_folder(path: Path, public_key: bytes) -> None:
@@ -66,9 +66,9 @@ def lock_data_folder(path: Path, *, to_write: bool = True) -> Iterator[None]:
         try:
             fcntl.flock(file, (fcntl.LOCK_EX if to_write else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StorageError(
-                f"{path} is in use. Is this node running already? See `pbftnet status`."
-            ) from None
+            advice = "Is this node running already? See `pbftnet status`."
+            advice = advice if to_write else "Stop its node first."
+            raise StorageError(f"{path} is in use. {advice}") from None
         yield
 
 
@@ -86,16 +86,17 @@ def open_data_folder(path: Path, public_key: bytes) -> Iterator[tuple[FolderDisk
 
 
 @contextmanager
-def read_data_folder(path: Path) -> Iterator[tuple[FolderDisk, Mark]]:
-    """A stopped node's folder, in which nothing is changed."""
+def read_data_folder(path: Path, *, must_be_stopped: bool) -> Iterator[tuple[FolderDisk, Mark]]:
+    """Nothing in it is changed."""
     if not (path.is_dir() and is_used(path)):
         raise StorageError(f"{path} is not a node's data folder, such as data/0")
-    lock = lock_data_folder(path, to_write=False) if (path / _LOCK).exists() else nullcontext()
+    needs_lock = must_be_stopped and (path / _LOCK).exists()
+    lock = lock_data_folder(path, to_write=False) if needs_lock else nullcontext()
     with lock, closing(ReadOnlyDisk(path)) as disk:
         yield disk, _read_mark(path)
 
 
-def _has_history(path: Path) -> bool:
+def has_history(path: Path) -> bool:
     files = (each for each in path.iterdir() if each.name.startswith((SEGMENT, SNAPSHOT)))
     return any(each.stat().st_size for each in files)
 

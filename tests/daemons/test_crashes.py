@@ -48,7 +48,8 @@ async def test_nothing_is_lost_through_restarts_freezes_kills_and_a_wiped_folder
         status = await cli("status", "--strict", "--config", config.path)
         assert status.code == 5
         assert "follower" in status.out and "pbftnet member replace" in status.out
-        assert await fetch(config, 2, "/health") == (503, "node 2: its role is follower\n")
+        code, reason = await fetch(config, 2, "/health")
+        assert code == 503 and "its role is follower" in reason
         # It has every request again, but its word must not make up a quorum.
         await drill.nodes[3].kill()
         for call in (drill.client.submit, drill.client.query):

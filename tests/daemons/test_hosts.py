@@ -4,6 +4,8 @@ import asyncio
 import errno
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import stat
@@ -16,7 +18,7 @@ from pbftnet.local.supervisor import COMMAND
 from pbftnet.p2p import Host, Overloaded, Unreachable
 from pbftnet.protocol.wire.messages import CLIENT_PROTOCOL
 from pbftnet.storage.disk import FolderDisk
-from tests.daemons.commands import fetch, fetch_from, until
+from tests.daemons.commands import cli, fetch, fetch_from, until
 
 
 async def test_a_daemon_short_of_descriptors_turns_a_crowd_away_and_serves_others(tmp_path):
@@ -47,6 +49,7 @@ async def test_a_daemon_short_of_descriptors_turns_a_crowd_away_and_serves_other
             client = await stack.enter_async_context(pbftnet.connect(config, key))
             for _ in range(3):  # Enough for the log to need a new file.
                 await client.submit(["put", "a", bytes(3 << 20)])
+        await client.submit(["put", "a", 1])
         assert len(list(config.data_path(0).glob("log-*"))) > 1
         assert await fetch(config, 0, "/health") == (200, "ok\n")
         assert await daemon.stop() == 0
@@ -144,3 +147,37 @@ async def test_prometheus_finds_every_node_of_a_host_as_another_user(tmp_path):
             [group] = json.loads(path.read_text())
             assert group["labels"]["node"] == id
             assert (await fetch_from(group["targets"][0], "/metrics"))[0] == 200
+
+
+async def test_with_every_data_folder_gone_the_nodes_say_so_and_keep_still(config, members, caplog):
+    shutil.rmtree(config.folder / "data")
+    async with members(config, 0, 1, 2, 3) as nodes, pbftnet.connect(config) as client:
+        with pytest.raises(pbftnet.OutcomeUnknown):
+            await client.submit(["put", "a", 1], timeout=2 * config.timeout)
+        assert all(node.report().view < 10 for node in nodes)
+        status = await cli("status")
+        assert status.code == 1 and "0 of the members that answer can vote" in status.out
+        await until(lambda: "lost its promises" in caplog.text)
+
+
+SLOW_CLOCK = """
+import time, pbftnet
+
+now = time.time
+time.time = lambda: now() - 30
+App = pbftnet.KeyValue
+"""
+
+
+async def test_a_slow_clock_fails_the_health_check_and_strict_status(config, members):
+    (config.folder / "slow_clock.py").write_text(SLOW_CLOCK)
+    async with pbftnet.Supervisor() as supervisor, members(config, 0, 1, 2):
+        await supervisor.start_node(config, 3, "--app", "slow_clock:App", log=config.folder / "log")
+
+        async def is_reported():
+            status = await cli("status", "--strict")
+            return status.code == 5 and re.search(r"Node 3: its clock is \d+ s behind", status.out)
+
+        await until(is_reported)
+        code, reason = await fetch(config, 3, "/health")
+        assert code == 503 and "its clock is" in reason

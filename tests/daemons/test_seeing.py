@@ -4,17 +4,15 @@ import asyncio
 import json
 import signal
 from contextlib import AsyncExitStack
-from random import Random
 
 import psutil
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 import pbftnet
-from pbftnet.keys import signer_of
 from pbftnet.local.supervisor import COMMAND
 from pbftnet.simulation.faults.behaviours import Equivocate
-from pbftnet.simulation.faults.insider import Insider
+from pbftnet_bench.harness.faulty_node import FaultyDriver, Orders
 from tests.daemons.commands import cli, fetch, succeed, until
 
 
@@ -35,9 +33,12 @@ async def test_a_daemon_shows_its_state_and_hands_over_on_ctrl_c(config, members
         async def metrics_show_it():
             families = text_string_to_metric_families((await fetch(config, 0, "/metrics"))[1])
             values = {sample.name: sample.value for each in families for sample in each.samples}
-            return values["pbftnet_requests_total"] == values["pbftnet_healthy"] == 1
+            return values["pbftnet_requests_total"] == values["pbftnet_healthy"] == 1 and values
 
-        await until(metrics_show_it)
+        values = await until(metrics_show_it)
+        assert values["pbftnet_request_latency_seconds_count"] == 1
+        assert values["pbftnet_sync_seconds_sum"] > 0 and values["pbftnet_data_bytes"] > 0
+        assert {"pbftnet_queue_size", "pbftnet_snapshot_bytes"} < values.keys()
         assert await fetch(config, 0, "/health") == (200, "ok\n")
         nodes = (await succeed("status", "--json")).json["nodes"]
         assert [node["role"] for node in nodes] == ["primary", "backup", "backup", "backup"]
@@ -47,6 +48,9 @@ async def test_a_daemon_shows_its_state_and_hands_over_on_ctrl_c(config, members
         summary = (await succeed("status", "--json")).json
         assert (summary["quorum"], summary["whole"], summary["primary"]) == (True, False, 1)
         assert [node["reachable"] for node in summary["nodes"]] == [False, True, True, True]
+        assert (summary["nodes"][1]["application"], summary["version"]) == ("KeyValue", 1)
+        strict = await cli("status", "--strict")
+        assert strict.code == 5 and "Node 0: cannot reach" in strict.out
 
     messages = [json.loads(line)["message"] for line in log.read_text().splitlines()]
     assert any("entered view 1, led by node 1, because" in message for message in messages)
@@ -66,16 +70,13 @@ async def test_status_watch_follows_the_committee_until_ctrl_c(config, members):
 
 
 async def test_status_shows_signed_proof_of_equivocation_and_ignores_a_false_one(config, members):
-    async with members(config, 0, 1, 2, 3) as nodes, pbftnet.connect(config) as client:
-        driver, liar = nodes[0].engine.driver, Equivocate(Random(0))
-        me = Insider(driver.status, signer_of(pbftnet.Key.load(config.node_key_path(0))))
-
-        def lying_output(now, take_output=driver.take_output):
-            output = take_output(now)
-            output.messages = [send[:2] for send in liar.filter(me, output.messages, now)]
-            return output
-
-        driver.take_output = lying_output
+    async with (
+        pbftnet.serve(config, id=0, app=pbftnet.KeyValue(), driver_class=FaultyDriver) as liar,
+        members(config, 1, 2, 3) as others,
+        pbftnet.connect(config) as client,
+    ):
+        nodes = [liar, *others]
+        liar.engine.driver.obey(Orders(f"{Equivocate.__module__}:Equivocate"))
         await until(lambda: all(len(node.report().connected) == 3 for node in nodes))
 
         async def is_caught():
@@ -87,7 +88,7 @@ async def test_status_shows_signed_proof_of_equivocation_and_ignores_a_false_one
         assert evidence["member"] == 0
         assert len({vote["digest"] for vote in evidence["votes"]}) == 2
         status = await cli("status", "--strict")
-        assert status.code != 0 and "Node 0 signed two conflicting" in status.out
+        assert status.code != 0 and "Node 0: it signed two conflicting" in status.out
 
         report = next(report for node in nodes if (report := node.report()).evidence)
         proof = report.evidence[0]

@@ -10,5 +10,8 @@ COMMANDS = {
     "status": Command("status:status", "Show who leads, who lags and who is unreachable."),
     "member": Command("member:app", "Change the members or clients of a running committee."),
     "upgrade": Command("member:upgrade", "Switch the committee to a new version of its rules."),
+    "backup": Command("history:backup", "Save the committee's state in one file."),
+    "inspect": Command("history:inspect", "Show what a data folder or a backup holds."),
+    "replay": Command("history:replay", "Check that new code reproduces a node's history."),
     "verify": Command("verify:verify", "Check a receipt against the committee file, offline."),
 }

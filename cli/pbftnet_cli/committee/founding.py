@@ -1,6 +1,8 @@
 """`pbftnet init`, `keygen` and `assemble`."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,25 +14,52 @@ from pbftnet.admin.cards import folder_layout
 from pbftnet.config.schema import check_member_address
 from pbftnet.protocol.wire.committee import MAX_MEMBERS
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
+lazy from pbftnet.admin.backups import inherit, open_past
+lazy from pbftnet.history.founding import Inheritance
 lazy from pbftnet_chain import create_key, member_key_path
 lazy from pbftnet_cli.chain.options import unlock
+lazy from pbftnet_cli.committee.history import describe
+
+FromOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--from",
+        metavar="FILE",
+        help="Start with the state in this backup or data folder. Repeat it for several nodes'.",
+    ),
+]
+OfOption = Annotated[
+    Path | None,
+    typer.Option("--of", metavar="FILE", help="The old committee's file, to check --from against."),
+]
 
 
 def init(
     folder: Annotated[Path, typer.Argument(help="Where the files go.")] = Path(),
     nodes: Annotated[int, typer.Option(min=1, max=MAX_MEMBERS, help="3f + 1 outlive f.")] = 4,
     base_port: Annotated[int, typer.Option(help="Node I listens on this plus I.")] = DEFAULT_PORT,
-    clients: Annotated[str, typer.Option(help="Client names, with commas.")] = "client",
+    clients: Annotated[
+        str | None,
+        typer.Option(help="Client names, with commas.", show_default="client, or the backup's"),
+    ] = None,
     host: Annotated[str, typer.Option(help="This host's IP address or DNS name.")] = LOOPBACK,
     app: AppOption = None,
+    sources: FromOption = None,
+    old_config: OfOption = None,
 ) -> None:
     """Make a committee file and all its keys in one folder. Nothing is ever overwritten.
 
     For separate operators, use `keygen` and `assemble` instead.
     """
-    names = [name.strip() for name in clients.split(",") if name.strip()]
     addresses = consecutive_addresses(host, base_port, nodes)
-    config = pbftnet.found_committee(folder, nodes, addresses=addresses, clients=names, app=app)
+    with _inheriting(sources, old_config, app) as inheritance:
+        names = inheritance.client_names if inheritance else ["client"]
+        if clients is not None:
+            names = [name.strip() for name in clients.split(",") if name.strip()]
+        app = inheritance.app if inheritance else app
+        config = pbftnet.found_committee(
+            folder, nodes, addresses=addresses, clients=names, app=app, inheritance=inheritance
+        )
     _describe(config)
     step_in = "" if config.folder == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
     print(f"Start it with: {step_in}pbftnet up")
@@ -74,11 +103,34 @@ def assemble(
     cards: Annotated[list[Path], typer.Argument(help="Every member's and client's card.")],
     app: AppOption = None,
     config: ConfigOption = DEFAULT_CONFIG,
+    sources: FromOption = None,
+    old_config: OfOption = None,
 ) -> None:
     """Build a new committee's file from cards. The same cards give the same file anywhere."""
-    assembled = pbftnet.assemble(config, map(pbftnet.read_card, cards), app)
+    parts = list(map(pbftnet.read_card, cards))
+    with _inheriting(sources, old_config, app) as inheritance:
+        app = inheritance.app if inheritance else app
+        assembled = pbftnet.assemble(config, parts, app, inheritance)
     _describe(assembled)
     print("Each operator keeps it beside keys/, and runs `pbftnet node --id ID`.")
+    if sources and not any(assembled.node_key_path(id).exists() for id in assembled.nodes):
+        print("No member's key is here, so an operator must run this same command in its folder.")
+
+
+@contextmanager
+def _inheriting(
+    sources: list[Path] | None, old_config: Path | None, app: str | None
+) -> Iterator[Inheritance | None]:
+    if not sources:
+        if old_config:
+            raise pbftnet.ConfigError("--of says what to check a backup against. Add --from.")
+        yield None
+        return
+    with open_past(sources, must_be_stopped=True) as past:
+        if old_config:
+            past.check_is_of(pbftnet.load_config(old_config).committee)
+        yield inherit(past, app)
+        print(f"The state is from {past.name}. {describe(past)}")
 
 
 def _has_chain(folder: Path) -> bool:

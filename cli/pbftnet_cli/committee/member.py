@@ -11,7 +11,6 @@ import typer
 
 import pbftnet
 from pbftnet import Change, Config, ConfigError, Member
-from pbftnet.admin.reconfigure import observers_of
 from pbftnet.client.client import DEFAULT_TIMEOUT_S
 from pbftnet.config.file import member_table
 from pbftnet.config.key_files import status_key
@@ -136,7 +135,7 @@ def list_all(
     print(f"Epoch {committee.epoch}. A change needs {committee.quorum} of these members:")
     for m in committee.members:
         print(one_line(f"  {m.id}  {m.public_key.hex()}  {m.address}  {m.account}".rstrip()))
-    for m, executed in observers_of(found).items():
+    for m, executed in found.observers.items():
         state = "not connected" if executed is None else f"at sequence {executed}"
         print(one_line(f"Observer {m.id}  {m.public_key.hex()}  {m.address}  {state}"))
     print("Clients:", *(f"  {name}  {public}" for name, public in clients.items()), sep="\n")

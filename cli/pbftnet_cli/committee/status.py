@@ -2,13 +2,11 @@
 
 import asyncio
 import json
+import sys
+from itertools import zip_longest
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
-lazy from rich.live import Live
 
 import pbftnet
 from pbftnet import CommitteeStatus, Config, Member
@@ -28,7 +26,9 @@ NO_QUORUM = 1
 NOT_WHOLE = 5
 
 _REPORTED = ("role", "epoch", "view", "primary", "executed", "requests", "stable", "connected")
-_COLUMNS = ("role", "view", "executed", "lag", "requests", "connected")
+_VERSIONS = ("library", "application", "version", "code_versions")
+_COLUMNS = ("role", "view", "executed", "lag", "requests", "connected", "application", "library")
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 _CHAIN_TIMEOUT_S = 5.0
 
 Summary = dict[str, Any]
@@ -55,25 +55,18 @@ def status(
 async def _show(
     config: Config, key: str | None, timeout: float, watch: bool, as_json: bool
 ) -> Summary:
-    console = Console(highlight=False)
-    in_place = Live(console=console, auto_refresh=False, vertical_overflow="visible")
     async with pbftnet.connect(config, key or status_key(config)) as client:
-        try:
-            while True:
-                summary = _summarise(await pbftnet.survey(client, timeout))
-                summary["chain"] = await _chain_view(config) if config.is_on_chain else None
-                if as_json:
-                    print(json.dumps(summary), flush=True)
-                elif watch and console.is_terminal:
-                    in_place.start()
-                    in_place.update(_render(summary, config), refresh=True)
-                else:
-                    console.print(_render(summary, config), soft_wrap=True)
-                if not watch:
-                    return summary
-                await asyncio.sleep(1)
-        finally:
-            in_place.stop()
+        while True:
+            summary = _summarise(await pbftnet.survey(client, timeout))
+            summary["chain"] = await _chain_view(config) if config.is_on_chain else None
+            if as_json:
+                print(json.dumps(summary), flush=True)
+            else:
+                start = _CLEAR_SCREEN if watch and sys.stdout.isatty() else ""
+                typer.echo(start + _render(summary, config))
+            if not watch:
+                return summary
+            await asyncio.sleep(1)
 
 
 def _summarise(found: CommitteeStatus) -> Summary:
@@ -88,7 +81,10 @@ def _summarise(found: CommitteeStatus) -> Summary:
         "needed": committee.quorum,
         "obstacle": found.obstacle,
         "whole": found.is_whole,
+        "problems": found.problems,
+        "version": found.version or None,
         "nodes": [_summarise_node(found, member) for member in committee.members],
+        "observers": [_summarise_observer(found, each) for each in found.observers],
         "evidence": [_summarise_evidence(each) for each in found.evidence.values()],
     }
 
@@ -100,10 +96,22 @@ def _summarise_node(found: CommitteeStatus, member: Member) -> Summary:
         "address": member.address,
         "reachable": report is not None,
         "cause": found.causes.get(member.id),
-        **{name: report and getattr(report, name) for name in _REPORTED},
+        **{name: report and getattr(report, name) for name in (*_REPORTED, *_VERSIONS)},
         "lag": report and found.lag(member.id),
         "problems": report.problems if report else (),
         "counters": report.counters if report else {},
+        "gauges": report.gauges if report else {},
+    }
+
+
+def _summarise_observer(found: CommitteeStatus, observer: Member) -> Summary:
+    executed = found.observers[observer]
+    return {
+        "id": observer.id,
+        "address": observer.address,
+        "reachable": executed is not None,
+        "executed": executed,
+        "lag": None if executed is None else max(0, found.executed - executed),
     }
 
 
@@ -132,33 +140,44 @@ async def _chain_view(config: Config) -> Summary:
     return {"epoch": epoch, "view": seen.view, "primary": seen.primary.id, "members": members}
 
 
-def _render(summary: Summary, config: Config) -> Group:
-    """Cells and notes are `Text`, since a node's words must not be read as markup."""
-    table = Table("node", *_COLUMNS, box=None, pad_edge=False)
-    for node in summary["nodes"]:
-        if node["reachable"]:
-            cells = node | {"connected": ",".join(map(str, node["connected"])) or "none"}
-            row = [Text(one_line(str(cells[column]))) for column in _COLUMNS]
-        else:
-            row = [Text("unreachable", "red")]
-        table.add_row(str(node["id"]), *row)
+def _render(summary: Summary, config: Config) -> str:
+    rows = [["node", *_COLUMNS], *map(_member_row, summary["nodes"])]
+    for each in summary["observers"]:
+        heights = [each["executed"], each["lag"]] if each["reachable"] else ["unreachable"]
+        rows.append([each["id"], "observer", "", *heights])
     if summary["quorum"]:
         place = f"view {summary['view']} of epoch {summary['epoch']}"
-        verdict = Text(f"There is a quorum. Node {summary['primary']} leads {place}.", "green")
+        verdict = f"There is a quorum. Node {summary['primary']} leads {place}."
     else:
-        verdict = Text(f"There is no quorum: {summary['obstacle']}.", "red")
-    return Group(table, "", verdict, *(Text(one_line(note)) for note in _notes(summary, config)))
+        verdict = f"There is no quorum: {summary['obstacle']}."
+    verdict = typer.style(verdict, fg="green" if summary["quorum"] else "red")
+    # A node's words must not steer this terminal.
+    return "\n".join([*_aligned(rows), "", verdict, *map(one_line, _notes(summary, config))])
+
+
+def _member_row(node: Summary) -> list[Any]:
+    if not node["reachable"]:
+        return [node["id"], "unreachable"]
+    oldest, newest = node["code_versions"]
+    cells = node | {
+        "connected": ",".join(map(str, node["connected"])) or "none",
+        "application": f"{node['application']} {oldest}"
+        + (f"-{newest}" if newest > oldest else ""),
+    }
+    return [node["id"], *(cells[column] for column in _COLUMNS)]
+
+
+def _aligned(rows: list[list[Any]]) -> list[str]:
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip_longest(*cells, fillvalue="")]
+    return ["  ".join(map(str.ljust, row, widths, strict=False)).rstrip() for row in cells]
 
 
 def _notes(summary: Summary, config: Config) -> list[str]:
-    notes = []
-    for node in summary["nodes"]:
-        notes += [f"Node {node['id']}: {t}" for t in (node["cause"], *node["problems"]) if t]
-    notes += [
-        "Node {member} signed two conflicting {kind} votes in view {view} at sequence {sequence}. "
-        "--json has the signatures. Remove it with `pbftnet member`.".format_map(each)
-        for each in summary["evidence"]
-    ]
+    notes = list(summary["problems"])
+    version, nodes = summary["version"], [each for each in summary["nodes"] if each["reachable"]]
+    if version and any(each["code_versions"] != (version, version) for each in nodes):
+        notes.insert(0, f"The committee runs version {version} of its application.")
     if (chain := summary["chain"]) and "error" in chain:
         notes.append(f"The chain's view is unknown: {chain['error']}")
     elif chain:
@@ -167,6 +186,6 @@ def _notes(summary: Summary, config: Config) -> list[str]:
         )
     if summary["epoch"] > config.committee.epoch:
         notes.append(f"{config.path.name} is of an earlier epoch. Run `pbftnet member update`.")
-    elif not any(node["reachable"] for node in summary["nodes"]):
+    elif not nodes:
         notes.append("Start the nodes or, if they have all been replaced, get a newer file.")
     return notes

@@ -1,0 +1,1 @@
+"""A committee's history away from its nodes: backups, replay, and founding anew."""
