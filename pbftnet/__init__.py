@@ -4,8 +4,9 @@ lazy from pbftnet.admin.bootstrap import found_committee, free_addresses, local_
 lazy from pbftnet.admin.cards import ClientCard, assemble, create_client, create_member, read_card
 lazy from pbftnet.admin.reconfigure import approve_change, current_config
 lazy from pbftnet.admin.status import CommitteeStatus, survey
-lazy from pbftnet.client.blocking import SyncClient, connect_sync
+lazy from pbftnet.client.blocking import SyncClient, SyncWatch, connect_sync
 lazy from pbftnet.client.client import Client, connect
+lazy from pbftnet.client.watch import Notice, Watch
 lazy from pbftnet.config.file import (
     Config,
     advance_config,
@@ -87,6 +88,7 @@ __all__ = [
     "Member",
     "Node",
     "NotEndorsed",
+    "Notice",
     "OrderedRequest",
     "OutcomeUnknown",
     "PbftnetError",
@@ -98,8 +100,10 @@ __all__ = [
     "StorageError",
     "Supervisor",
     "SyncClient",
+    "SyncWatch",
     "TooLarge",
     "ViewEntered",
+    "Watch",
     "advance_config",
     "approve_change",
     "assemble",

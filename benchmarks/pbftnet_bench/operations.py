@@ -1,4 +1,4 @@
-"""How long clients stall while operators restart or replace nodes under load.
+"""How long clients stall while operators restart, upgrade or replace nodes under load.
 
 python -m pbftnet_bench.operations
 """
@@ -21,7 +21,7 @@ from pbftnet_bench.harness.cluster import temporary_folder
 from pbftnet_bench.harness.load.loops import Load
 from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.settings import DEFAULT_FOLDER
-from pbftnet_bench.harness.workloads import TALLY, by_tag, payload_pool
+from pbftnet_bench.harness.workloads import TALLY, UPGRADED_TALLY, by_tag, payload_pool
 lazy from pbftnet_chain import create_key, member_key_path, open_meta
 
 _POLL_S = 0.05
@@ -55,6 +55,13 @@ class Drill:
             self.nodes[id] = await self._supervisor.start_node(
                 self.config, id, log=log, command=command
             )
+
+    async def run_command(self, *arguments: str) -> None:
+        argv = [*COMMAND, *arguments, "--config", str(self.config.path)]
+        log = self.config.folder / "command.log"
+        child = await self._supervisor.start(f"pbftnet {arguments[0]}", argv, log=log)
+        if await child.wait() != 0:
+            raise child.failure()
 
     async def stop(self, id: int) -> None:
         if await self.nodes[id].stop() != 0:
@@ -96,11 +103,12 @@ class Drill:
             await self.progress()
             yield
 
-    async def progress(self) -> None:
-        """Until a new call has run, and so every call that the load made before it."""
-        await self.client.submit(_PROBE, _PATIENCE_S)
+    async def progress(self) -> int:
+        """Until a new call has run, and so every call that the load made before it: its reply."""
+        reply: int = await self.client.submit(_PROBE, _PATIENCE_S)
         self._probes += 1
         self._recorder.fold()
+        return reply
 
     @asynccontextmanager
     async def step(self, name: str) -> AsyncIterator[None]:
@@ -166,6 +174,22 @@ async def restart_in_turn(drill: Drill) -> None:
             await drill.start(id)
 
 
+async def upgrade(drill: Drill) -> None:
+    """Nodes 0 to 2 get the new code in turn. Node 3 is down for the switch, and then gets it."""
+    new_code = (*COMMAND, "node", "--app", UPGRADED_TALLY)
+    for id in (0, 1, 2):
+        async with drill.step(f"new code at node {id}"):
+            await drill.stop(id)
+            await drill.start(id, command=new_code)
+    async with drill.step("switch, node 3 down"):
+        await drill.stop(3)
+        before = await drill.progress()
+        await drill.run_command("upgrade", "2")
+        if not before > 0 > await drill.progress():
+            raise PbftnetError("a call ran under the wrong version's rules")
+        await drill.start(3, command=new_code)
+
+
 async def replace_everyone(drill: Drill) -> None:
     """From members 0 to 3, by way of seven, to members 4 to 7."""
     for id in (4, 5, 6):
@@ -199,8 +223,8 @@ def main(
     ] = None,
     folder: Annotated[str, typer.Option(help="Where the nodes keep their data.")] = DEFAULT_FOLDER,
 ) -> None:
-    """Restart every node in turn; then go from 4 to 7 to 4 members, with no founder left."""
-    for scenario in (restart_in_turn, replace_everyone):
+    """Restart every node in turn; upgrade; then go from 4 to 7 to 4 members, all of them new."""
+    for scenario in (restart_in_turn, upgrade, replace_everyone):
         uvloop.run(measure(scenario, folder, rate))
 
 

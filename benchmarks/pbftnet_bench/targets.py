@@ -26,16 +26,31 @@ _PEER = "pysyncobj-"
 _BRIEF = Settings(duration=2, warm_up=0.5)
 _LONE = replace(_BRIEF, clients=1, inflight=1)
 _FAULTY = Settings(inflight=2048, duration=8, warm_up=1)
-_PASSING_FAULTS = [name for name in FAULTS if name != "wan"]
-
-RUNS: dict[str, Settings] = {
-    "peak": Settings(),
-    "4k": Settings(size=4096, duration=4),
-    "n7": Settings(nodes=7, inflight=1024, duration=4),
-    "n10": Settings(nodes=10, inflight=1024, duration=4),
-    "200-clients": Settings(clients=200, inflight=1, duration=4, warm_up=1),
+_PASSING_FAULTS = [name for name in FAULTS if name not in ("wan", "stingy-primary")]
+_IN_TURN = Settings(inflight=1, duration=4, warm_up=1)
+_SHARED = replace(_IN_TURN, clients=1, inflight=32)
+_ORDINARY = {
+    "200-clients": replace(_IN_TURN, clients=200),
+    "16-clients": replace(_IN_TURN, clients=16),
+    "reads": replace(_IN_TURN, clients=200, reads=1),
+    "gather": Settings(clients=1, inflight=10_000, via="gather", duration=4, warm_up=0.5),
     "lone-memory": replace(_LONE, folder="/dev/shm"),
     "lone-disk": _LONE,
+    "peak": Settings(),
+    "4k": Settings(size=4096, duration=4),
+}
+
+RUNS: dict[str, Settings] = {
+    **_ORDINARY,
+    "n7": Settings(nodes=7, inflight=1024, duration=4),
+    "n10": Settings(nodes=10, inflight=1024, duration=4),
+    **{f"32-{via}": replace(_SHARED, via=via) for via in ("tasks", "threads", "gateway")},
+    "watchers": Settings(clients=1, rate=1000, watchers=100),
+    **{
+        f"{fault}-{name}": replace(settings, faults=(f"{fault}@0",))
+        for fault in ("crash-backup", "slow-backup")
+        for name, settings in _ORDINARY.items()
+    },
     **{f"curve-{calls}": replace(_BRIEF, clients=1, inflight=calls) for calls in (32, 256, 8192)},
     f"{_PEER}peak": replace(_BRIEF, duration=3),
     f"{_PEER}4k": replace(_BRIEF, size=4096),
@@ -51,6 +66,7 @@ RUNS: dict[str, Settings] = {
     "keys-million": Settings(keys=1_000_000, inflight=2048, duration=30),
     "n31": Settings(nodes=31, clients=1, inflight=1024, duration=4),
     "minute": Settings(duration=60),
+    "stingy-minute": Settings(duration=60, faults=("stingy-primary@0.1",)),
 }
 _CURVES = ("peak", "lone-disk", "curve-*", f"{_PEER}peak", f"{_PEER}lone", f"{_PEER}curve-*")
 
@@ -104,6 +120,10 @@ def _rate(measure: str, name: str, least: float) -> Target:
     return Target(measure, name, "ops_per_second", " ops/s", least, peer_run=_PEER + name)
 
 
+def _share(measure: str, name: str, least: float, of: str) -> Target:
+    return Target(measure, name, "ops_per_second", "%", least, relative_to=(of, "ops_per_second"))
+
+
 def _lone(measure: str, name: str, most: float, peer_run: str = "") -> Target:
     return Target(
         f"Lone request, p50, {measure}", name, "p50_ms", " ms", None, most, None, peer_run
@@ -123,13 +143,20 @@ def _recovery(fault: str) -> Target:
 TARGETS = [
     _rate("Peak throughput", "peak", 100_000),
     Target("p99 at that peak", "peak", "p99_ms", " ms", most=PEAK_P99_MS, peer_run=f"{_PEER}peak"),
-    _rate("4 KiB requests", "4k", 16_000),
+    _rate("4 KiB requests", "4k", 20_000),
     _rate("7 nodes", "n7", 37_000),
     _rate("10 nodes", "n10", 26_000),
     _rate("31 nodes", "n31", 1),
-    _rate("200 clients, one call at a time each", "200-clients", 5_400),
-    _lone("data in memory", "lone-memory", 1.8, f"{_PEER}lone"),
-    _lone("data on disk", "lone-disk", 2.8),
+    _rate("200 clients, one call at a time each", "200-clients", 7_400),
+    _rate("16 such clients", "16-clients", 3_150),
+    _share("Reads by 200 such clients, against their writes", "reads", 200, "200-clients"),
+    _rate("`gather` over 10,000 calls", "gather", 80_000),
+    _share("32 threads, against 32 tasks", "32-threads", 70, "32-tasks"),
+    _share("32 connections to the gateway, against 32 tasks", "32-gateway", 70, "32-tasks"),
+    Target("Notices to each of 100 watchers", "watchers", "notices_per_second", " a second", 990),
+    Target("p99 from a put to its notice", "watchers", "notice_p99_ms", " ms", most=100),
+    _lone("data in memory", "lone-memory", 1.45, f"{_PEER}lone"),
+    _lone("data on disk", "lone-disk", 2.2),
     _stall("crash-primary", 500),
     _stall("freeze-primary", 2_500),
     _stall("equivocate", 2_500),
@@ -138,11 +165,11 @@ TARGETS = [
     _rate("Throughput, wan", "wan-peak", 20_000),
     Target("View changes, wan, lone requests", "wan-lone", "view_changes", "", most=0),
     Target("View changes, wan, full load", "wan-peak", "view_changes", "", most=0),
-    Target(
-        "Throughput at a million keys, against a thousand",
-        *("keys-million", "ops_per_second", "%", 70),
-        relative_to=("keys-thousand", "ops_per_second"),
-    ),
+    _share("Throughput at a million keys, against a thousand", "keys-million", 70, "keys-thousand"),
+    Target("Longest stall, a million keys", "keys-million", "longest_stall_ms", " ms", most=200),
+    Target("Snapshots saved in that run", "keys-million", "snapshots", "", least=1),
+    Target("Longest wait, stingy-primary", "stingy-minute", "max_ms", " ms", most=3000),
+    _share("Throughput in that minute, against none faulty", "stingy-minute", 70, "minute"),
     Target("View changes in a minute at full load", "minute", "view_changes", "", most=0),
     Target("Node start-up", "peak", "startup_s", " s", most=1.5),
     Target("Memory of an idle node", "peak", "idle_rss_mb", " MB", most=120),

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ import uvloop
 
 from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, KeySource, connect, load_client_key
 from pbftnet.client.coalescing import Coalescer
+from pbftnet.client.watch import Notice, Watch
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.errors import PbftnetError
 from pbftnet.keys import Key
@@ -58,7 +60,7 @@ class SyncClient:
     ) -> Any:
         """Have `request` executed, once, and return the reply. See `Client.submit`."""
         # Each thread's calls are in order already, so one thread's need not hold up another's.
-        return self._connection().run(
+        return self._connection().call(
             lambda client: client.submit(
                 request, timeout, idempotency_key=idempotency_key, endorse=endorse, in_order=False
             )
@@ -66,7 +68,16 @@ class SyncClient:
 
     def query(self, request: Any, timeout: float | None = DEFAULT_TIMEOUT_S) -> Any:
         """Read. The answer reflects every request that had been acknowledged to anyone before."""
-        return self._connection().run(lambda client: client.query(request, timeout))
+        return self._connection().call(lambda client: client.query(request, timeout))
+
+    def watch(self, since: int | None = None) -> SyncWatch:
+        """The application's notices, as a blocking iterator. See `Client.watch`."""
+        connection = self._connection()
+
+        async def begin() -> Watch:
+            return await connection.client.watch(since).__aenter__()
+
+        return SyncWatch(connection, connection.run(begin))
 
     def approve(
         self,
@@ -77,13 +88,14 @@ class SyncClient:
         epoch: int | None = None,
     ) -> Approval:
         """Approve, with a member's key, a change of members or clients. See `Client.approve`."""
-        return self._connection().run(
-            lambda client: client.approve(change, attachment, timeout, epoch=epoch)
-        )
+        connection = self._connection()
+        approve = connection.client.approve
+        return connection.run(lambda: approve(change, attachment, timeout, epoch=epoch))
 
     def status(self, timeout: float = 2.0) -> dict[int, Report | None]:
         """Each member's own account of itself; None for one that does not answer in time."""
-        return self._connection().run(lambda client: client.status(timeout))
+        connection = self._connection()
+        return connection.run(lambda: connection.client.status(timeout))
 
     def close(self) -> None:
         """Calls that other threads still wait for raise `OutcomeUnknown`."""
@@ -99,6 +111,51 @@ class SyncClient:
             if self._connections.setdefault(pid, new) is not new:
                 new.close()
         return self._connections[pid]
+
+
+class SyncWatch:
+    """An iterator of notices, for one thread at a time. Made, and begun, by `SyncClient.watch`."""
+
+    def __init__(self, connection: _Connection, watch: Watch) -> None:
+        self._connection = connection
+        self._watch = watch
+        self._process = os.getpid()
+        self._unread: deque[Notice] = deque()
+        self._is_closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Notice:
+        try:
+            self._unread = self._unread or deque(self.take())
+        except PbftnetError:
+            if self._is_closed:
+                raise StopIteration from None
+            raise
+        return self._unread.popleft()
+
+    def take(self, timeout: float | None = None) -> list[Notice]:
+        """All the notices that have come, once there are any; none if `timeout` passes first."""
+        if os.getpid() != self._process:
+            raise PbftnetError(
+                "a watch does not outlive a fork. Start another here, with since= its last cursor."
+            )
+        unread, self._unread = list(self._unread), deque()
+        return unread or self._connection.run(lambda: self._watch.take(timeout))
+
+    def close(self) -> None:
+        """End the watch, and so a loop over it in any thread."""
+        self._is_closed = True
+        if os.getpid() == self._process:
+            with suppress(PbftnetError):  # Its client is closed already.
+                self._connection.run(self._watch.aclose)
 
 
 class _Connection:
@@ -123,15 +180,17 @@ class _Connection:
         self._thread.start()
         self._loop, self.client = started.result()
 
-    def run[T](self, call: Callable[[Client], Coroutine[Any, Any, T]]) -> T:
+    def call[T](self, call: Callable[[Client], Coroutine[Any, Any, T]]) -> T:
+        """Run it together with those of other threads."""
+        return self.run(lambda: self._coalescer.run(partial(call, self.client)))
+
+    def run[T](self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """As `run_coroutine_threadsafe`, which takes about twice the CPU."""
         started: list[asyncio.Task[T]] = []
         finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
 
         def start() -> None:
-            task = asyncio.Task(
-                self._coalescer.run(partial(call, self.client)), loop=self._loop, eager_start=True
-            )
+            task = asyncio.Task(work(), loop=self._loop, eager_start=True)
             started.append(task)
             self._tasks.add(task)
             task.add_done_callback(finish)

@@ -4,14 +4,15 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from pbftnet.client.futures import Deadlines, NotAdmitted, StaleEndorsement, fail, settle
+from pbftnet.client.futures import Deadlines, NotAdmitted, StaleEndorsement, fail, resolve, settle
 from pbftnet.client.order import SubmissionQueue
+from pbftnet.client.watch import Watch, check_cursor
 from pbftnet.config.address_book import locate
 from pbftnet.config.file import CONFIG_NAME, Config, ConfigSource, as_config
 from pbftnet.config.key_files import chosen_key
@@ -20,6 +21,7 @@ from pbftnet.keys import Key, signer_of
 from pbftnet.p2p import Host, Overloaded, Stream
 from pbftnet.p2p.redial import Links
 from pbftnet.protocol.client.core import ClientCore
+from pbftnet.protocol.client.watch import WatchState
 from pbftnet.protocol.execution.changes import Approval, Change, Consent
 from pbftnet.protocol.execution.request_types import new_request_encoder
 from pbftnet.protocol.limits import MAX_NAME_LENGTH, MAX_VALUE_BYTES, MIB, Limits
@@ -30,6 +32,7 @@ from pbftnet.protocol.wire.messages import (
     CLIENT_PROTOCOL,
     Answer,
     AskReport,
+    Notices,
     Reply,
     Report,
     VouchedReply,
@@ -51,6 +54,7 @@ class Client:
         self._loop = asyncio.get_running_loop()
         limits = Limits(timeout_s=config.timeout)
         self._core = ClientCore(config.committee, signer_of(key), secrets.token_bytes(16), limits)
+        self._core.is_abandoned = asyncio.Future.done
         self._encode = new_request_encoder()
         self._host = Host(key)
         self._links = Links(self._host, CLIENT_PROTOCOL, self._on_stream, longest_pause_s=0.5)
@@ -58,6 +62,7 @@ class Client:
         # A full bundle leaves at once, so that the committee works while the rest are being made.
         self._deadlines = Deadlines(self._on_new_call, self._flush, limits.bundle_requests)
         self._order = SubmissionQueue()
+        self._readers: dict[WatchState, list[asyncio.Future[Any]]] = {}
         self._reports: list[dict[int, Report | None]] = []
         self._is_flush_due = self._has_cancelled = False
         self._ended_with: Callable[[], Exception] | None = None
@@ -108,7 +113,29 @@ class Client:
         data = self._encoded(request)
         future = self._deadlines.new_future(timeout)
         self._core.query(future, data)
-        return await future
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self._has_cancelled = True
+            raise
+
+    def watch(self, since: int | None = None) -> Watch:
+        """The notices that the application emits to this client, each once f+1 members agree.
+
+        They start after the cursor `since`: 0 is the beginning, and None is now. Reading raises
+        `Compacted` if the committee no longer has them.
+        """
+        self._check_loop()
+        check_cursor(since)
+        self._on_new_call()
+        state = self._core.watch(since)
+
+        def end() -> None:
+            # The garbage collector calls this from any thread, even once the loop has closed.
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._unwatch, state)
+
+        return Watch(state, partial(self._wait_for_news, state), end, DEFAULT_TIMEOUT_S)
 
     async def approve(
         self,
@@ -232,9 +259,24 @@ class Client:
                 except StaleEndorsement:
                     # Let the proof of the new members arrive.
                     await asyncio.sleep(_TICK_S)
-                except asyncio.CancelledError:
-                    self._has_cancelled = True
-                    raise
+
+    async def _wait_for_news(self, state: WatchState, timeout: float | None) -> None:
+        self._check_loop()
+        readers = self._readers.setdefault(state, [])
+        readers.append(future := self._deadlines.new_future(timeout))
+        try:
+            await future
+        except OutcomeUnknown:
+            if self._ended_with is not None:
+                raise self._ended_with() from None
+            raise OutcomeUnknown(f"the watch has not begun: {self._diagnosis()}") from None
+        finally:
+            readers.remove(future)
+
+    def _unwatch(self, state: WatchState) -> None:
+        self._core.unwatch(state)
+        resolve(self._readers.pop(state, ()), None)
+        self._drain()
 
     def _on_new_call(self) -> None:
         if self._ended_with is not None:
@@ -250,7 +292,6 @@ class Client:
         self._is_flush_due = False
         now = self._loop.time()
         self._deadlines.start(now)
-        self._drop_cancelled()
         self._core.flush(now)
         self._drain()
         if self._timer is None and self._ended_with is None:
@@ -267,16 +308,14 @@ class Client:
         if refusals and sum(count > 1 for count in refusals.values()) >= core.committee.quorum:
             text = "the committee does not admit this key. Use one of its clients' keys."
             self._fail_all(lambda: NotAdmitted(text))
-        self._drop_cancelled()
+        if self._has_cancelled:
+            # Or they would take memory until the end of an outage.
+            self._has_cancelled = False
+            core.abandon(asyncio.Future.done)
         core.tick(now)
         self._drain()
         is_idle = core.is_idle and not self._deadlines
         self._timer = None if is_idle else self._loop.call_later(_TICK_S, self._tick)
-
-    def _drop_cancelled(self) -> None:
-        if self._has_cancelled:
-            self._has_cancelled = False
-            self._core.abandon(asyncio.Future.done)
 
     def _fail_all(self, error: Callable[[], Exception]) -> None:
         self._deadlines.start(0)
@@ -318,10 +357,9 @@ class Client:
         if (core.queued or core.queries) and may_flush:
             self._flush_soon()
         while core.endorsed:
-            futures, certificate = core.endorsed.pop()
-            for future in futures:
-                if not future.done():
-                    future.set_result(certificate)
+            resolve(*core.endorsed.pop())
+        while core.stirred:
+            resolve(self._readers.get(core.stirred.pop(), ()), None)
 
     def _follow_committee(self) -> None:
         if self._linked is not self._core.committee and self._ended_with is None:
@@ -335,7 +373,7 @@ class Client:
             message = decode_to_client(data)
             core.receive(id, message, time())
             self._drain()
-            if isinstance(message, VouchedReply | Reply | Answer):
+            if isinstance(message, VouchedReply | Reply | Answer | Notices):
                 return
             if isinstance(message, Report):
                 for reports in self._reports:

@@ -75,6 +75,12 @@ def fail(futures: Iterable[Future], error: Callable[[], Exception]) -> None:
             future.set_exception(error())
 
 
+def resolve(futures: Iterable[Future], result: object) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(result)
+
+
 def settle(futures: list[Future], results: Results | None) -> None:
     if results is None:
         text = "the session was evicted by others of the same key, so the outcome is unknown"

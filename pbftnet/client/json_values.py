@@ -13,6 +13,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from pbftnet.client.watch import Notice
+from pbftnet.errors import PbftnetError
 from pbftnet.protocol.limits import MIB
 from pbftnet.protocol.wire.values import MAX_ITEMS
 
@@ -33,6 +35,13 @@ def to_json(value: Any) -> str:
     except RecursionError:
         raise ValueError("it is nested too deep for JSON") from None
     return text if text.isprintable() else _CONTROL.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
+
+
+def notice_to_json(notice: Notice) -> str:
+    try:
+        return to_json({"cursor": notice.cursor, "value": notice.value})
+    except ValueError as error:
+        raise PbftnetError(f"cannot give notice {notice.cursor}: {error}") from None
 
 
 def from_json(data: bytes | bytearray) -> Any:

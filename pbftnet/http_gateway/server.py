@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -13,7 +13,8 @@ from pbftnet import errors
 from pbftnet.client.client import DEFAULT_TIMEOUT_S, Client, check_idempotency_key
 from pbftnet.client.coalescing import Coalescer
 from pbftnet.client.futures import NotAdmitted
-from pbftnet.client.json_values import MAX_JSON_BYTES, from_json, to_json
+from pbftnet.client.json_values import MAX_JSON_BYTES, from_json, notice_to_json, to_json
+from pbftnet.client.watch import check_cursor
 from pbftnet.http_gateway.access import check_site, check_token
 
 HOST = "127.0.0.1"
@@ -21,6 +22,9 @@ HOST = "127.0.0.1"
 _DESCRIPTION_PATH = "/openapi.json"
 _JSON = "application/json"
 _STOP_GRACE_S = 2.0
+_HEARTBEAT_S = 15.0
+_COMMENT = b":\n\n"
+_RESUME_PATIENCE_S = 0.25
 _STATUSES = {
     NotAdmitted: 403,
     errors.Compacted: 410,
@@ -73,6 +77,7 @@ class _Routes:
         self._handlers = {
             "/submit": (hdrs.METH_POST, self._submit),
             "/query": (hdrs.METH_POST, self._query),
+            "/watch": (hdrs.METH_GET, self._watch),
             _DESCRIPTION_PATH: (hdrs.METH_GET, self._describe),
         }
 
@@ -113,6 +118,26 @@ class _Routes:
     async def _query(self, request: web.BaseRequest) -> web.Response:
         call = await _read(request, _Query)
         return await self._reply(lambda: self._client.query(call.request, call.timeout))
+
+    async def _watch(self, request: web.BaseRequest) -> web.StreamResponse:
+        since = _cursor(request)
+        response = web.StreamResponse(
+            headers={hdrs.CONTENT_TYPE: "text/event-stream", hdrs.CACHE_CONTROL: "no-store"}
+        )
+        async with self._client.watch(since) as watch:
+            # So that a cursor that is gone can be told by the status.
+            notices = [] if since is None else await watch.take(_RESUME_PATIENCE_S)
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                try:
+                    while True:
+                        events = (f"id: {n.cursor}\ndata: {notice_to_json(n)}\n\n" for n in notices)
+                        await response.write("".join(events).encode() or _COMMENT)
+                        notices = await watch.take(_HEARTBEAT_S)
+                except errors.PbftnetError as error:
+                    event = f"event: error\ndata: {to_json(_explain(error)[0])}\n\n"
+                    await response.write(event.encode())
+        return response
 
     async def _describe(self, request: web.BaseRequest) -> web.Response:
         description = files(__package__).joinpath("openapi.json").read_bytes()
@@ -160,6 +185,15 @@ def _idempotency_key(request: web.BaseRequest) -> str | None:
     except ValueError as error:
         raise web.HTTPBadRequest(text=f"Idempotency-Key: {error}") from None
     return key
+
+
+def _cursor(request: web.BaseRequest) -> int | None:
+    text = request.headers.get(hdrs.LAST_EVENT_ID) or request.query.get("since")
+    try:
+        check_cursor(since := None if text is None else int(text))
+    except ValueError:
+        raise web.HTTPBadRequest(text="`since` is a notice's cursor, or 0") from None
+    return since
 
 
 def _explain(error: errors.PbftnetError) -> tuple[dict[str, Any], int]:

@@ -45,12 +45,21 @@ class StateCheck:
             try:
                 return kind.execute(app, request, context)
             finally:
-                if context.index > self._index and not self.has_failed:
-                    self._index, self._unsaved = context.index, (app, request, context.client)
-                    self._check_when_affordable()
+                self._after(app, request, context)
 
-        body = {"execute": execute, "__module__": kind.__module__, "__slots__": ()}
+        def tick(app: Application, context: Context) -> None:
+            try:
+                kind.tick(app, context)
+            finally:
+                self._after(app, None, context)
+
+        body = {"execute": execute, "tick": tick, "__module__": kind.__module__, "__slots__": ()}
         return type(kind.__name__, (kind,), body)
+
+    def _after(self, app: Application, request: Any, context: Context) -> None:
+        if context.index > self._index and not self.has_failed:
+            self._index, self._unsaved = context.index, (app, request, context.client)
+            self._check_when_affordable()
 
     def check(self) -> None:
         """Now, whatever it costs."""
@@ -61,16 +70,15 @@ class StateCheck:
             return
         app, request, client = unsaved
         try:
-            self._size = sum(map(len, application_pieces(app)[1]))
+            self._size = sum(map(len, application_pieces(app).encoded))
         except PbftnetError as error:
             self.has_failed = True
             first, last = self._saved_index + 1, self._index
             which = f"request {last}" if first == last else f"one of requests {first} to {last}"
-            shown = f"{'' if first == last else 'the last is '}{reprlib.repr(request)}"
+            shown = f"{reprlib.repr(request)} from {client}" if client else "a tick"
+            shown = shown if first == last else f"the last is {shown}"
             self._on_failure(
-                PbftnetError(
-                    f"the state cannot be saved after {which} ({shown} from {client}): {error}"
-                )
+                PbftnetError(f"the state cannot be saved after {which} ({shown}): {error}")
             )
         self._saved_index = self._index
 

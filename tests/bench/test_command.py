@@ -9,6 +9,7 @@ import pytest
 
 import pbftnet
 from pbftnet.local.supervisor import COMMAND
+from pbftnet_bench.harness.load.watchers import Watchers
 from pbftnet_bench.harness.run import prepared, run
 from pbftnet_bench.harness.settings import Settings
 
@@ -124,3 +125,21 @@ async def test_each_interface_is_audited_with_reads_among_its_writes(tmp_path, v
         writes = sum((await trial.cluster.clients[0].query(None)).values())
     assert (result.problems, result.via) == ([], via)
     assert writes >= 4
+
+
+async def test_watchers_are_timed_and_their_notices_checked(tmp_path):
+    settings = Settings(nodes=1, clients=1, rate=200, watchers=2, duration=0.5, warm_up=0)
+    async with prepared(replace(settings, folder=str(tmp_path))) as trial:
+        await trial.fill()
+        result = await trial.measure()
+        assert (result.problems, result.wrong_notices) == ([], 0)
+        assert 0 < result.notice_p50_ms <= result.notice_p99_ms
+
+
+async def test_a_notice_of_another_put_is_counted_as_wrong():
+    async with pbftnet.LocalCluster(pbftnet.KeyValue, nodes=1) as local:
+        watchers = Watchers(local.client, [local.client])
+        async with watchers.watching(patience_s=60):
+            await local.client.submit(["put", "other", 1])
+            await watchers.submit(["put", "expected", 1], 60)
+    assert watchers.wrong > 0

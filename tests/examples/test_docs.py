@@ -34,16 +34,21 @@ async def test_the_library_tutorial_prints_what_it_shows(tmp_path):
     for name, program in zip(names, blocks(page, "python"), strict=True):
         (tmp_path / name).write_text(program)
     steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M)
-    assert len(steps) == 6
+    assert len(steps) == 14
     async with pbftnet.Supervisor() as supervisor:
         for line, shown in steps:
+            if line == "kill %1; wait":
+                await supervisor.children[-1].stop()
+                continue
             program, *arguments = shlex.split(line.removesuffix(" &"))
             argv = [*(COMMAND if program == "pbftnet" else [sys.executable]), *arguments]
             if line.endswith("&"):
                 await supervisor.start(line, argv, tmp_path, log=tmp_path / "log")
                 continue
             result = await run_process(*argv, cwd=tmp_path)
-            assert (result.code, result.out[: len(shown.strip())]) == (0, shown.strip()), result
+            fails = shown.startswith("pbftnet: ")
+            assert result.code == fails, result
+            assert (result.err if fails else result.out).startswith(shown.strip()), result
             if arguments[0] == "init":
                 move_to_free_ports(tmp_path / "pbftnet.toml")
 

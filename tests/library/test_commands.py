@@ -1,4 +1,4 @@
-"""`pbftnet submit`, `query` and `watch`."""
+"""`pbftnet submit` and `query`."""
 
 import io
 

@@ -47,6 +47,7 @@ class Cluster:
         self.nodes: dict[int, pbftnet.Child] = {}
         self.clients: list[pbftnet.Client] = []
         self.client_keys: list[str | None] = []
+        self.watchers: list[pbftnet.Client] = []
         self.harmed: set[int] = set()
         """Killed, frozen, cut off or misbehaving now."""
         self.byzantine: set[int] = set()
@@ -185,6 +186,7 @@ class Cluster:
 @asynccontextmanager
 async def open_cluster(settings: Settings, app: str) -> AsyncIterator[Cluster]:
     """With its clients connected. What is started or written here is gone after the block."""
+    watchers = [f"watcher-{number}" for number in range(settings.watchers)]
     async with AsyncExitStack() as stack:
         if settings.config:
             config = pbftnet.load_config(settings.config)
@@ -193,10 +195,10 @@ async def open_cluster(settings: Settings, app: str) -> AsyncIterator[Cluster]:
             folder = Path(stack.enter_context(temporary_folder(settings.folder)))
             names = [f"client-{number}" for number in range(settings.clients)]
             config = pbftnet.found_committee(
-                folder, settings.nodes, clients=[*names, FLOODER], app=app
+                folder, settings.nodes, clients=[*names, *watchers, FLOODER], app=app
             )
             keys = [*names]
-        links = settings.clients * len(config.committee.members)
+        links = (settings.clients + settings.watchers) * len(config.committee.members)
         if settings.via in ("threads", "gateway"):
             links = 2 * links + settings.calls_in_flight
         _allow_open_files(links + _SPARE_FILES)
@@ -206,6 +208,8 @@ async def open_cluster(settings: Settings, app: str) -> AsyncIterator[Cluster]:
         cluster.client_keys = keys
         for key in keys:
             cluster.clients.append(await stack.enter_async_context(pbftnet.connect(config, key)))
+        for key in watchers:
+            cluster.watchers.append(await stack.enter_async_context(pbftnet.connect(config, key)))
         if not settings.config:
             await cluster._wait_until_linked()
         try:

@@ -42,6 +42,12 @@ class Result:
     longest_stall_ms: float = 0.0
     ops_before_fault: float | None = None
     ops_after_recovery: float | None = None
+    watchers: int = 0
+    notices_per_second: float | None = None
+    """At each watcher."""
+    notice_p50_ms: float | None = None
+    notice_p99_ms: float | None = None
+    wrong_notices: int | None = None
     view_changes: int | None = None
     snapshots: int | None = None
     lost: int | None = None
@@ -78,6 +84,7 @@ class Result:
             f"{self.lost} acknowledged requests were lost": self.lost,
             f"{self.duplicated} more requests ran than were sent": self.duplicated,
             "the honest replicas did not reach the same state": self.replicas_agree is False,
+            f"{self.wrong_notices} notices were missing or out of place": self.wrong_notices,
             "no call was answered": self.p50_ms is None,
         }
         return [text for text, is_so in found.items() if is_so]
@@ -94,8 +101,9 @@ def combine(runs: Sequence[Result]) -> Result:
     changes: dict[str, Any] = {"runs": len(runs), "spread": {}}
     for names, merge in (
         ((*_SPREAD, "ops_before_fault", "ops_after_recovery", "startup_s", "idle_rss_mb"), median),
+        (("notices_per_second", "notice_p50_ms", "notice_p99_ms"), median),
         (("max_ms", "peak_rss_mb", "view_changes", "snapshots"), max),
-        (("lost", "duplicated", "rejected", "timed_out", "unsent"), sum),
+        (("lost", "duplicated", "rejected", "timed_out", "unsent", "wrong_notices"), sum),
         (("replicas_agree",), all),
     ):
         for name in names:

@@ -12,6 +12,7 @@ from pbftnet_bench.harness.faults import WAN_DELAY_S, Fault, Planned, Undo, call
 from pbftnet_bench.harness.load.interfaces import open_load
 from pbftnet_bench.harness.load.loops import Load, submit_all
 from pbftnet_bench.harness.load.recorder import Recorder
+from pbftnet_bench.harness.load.watchers import WatchedLoad
 from pbftnet_bench.harness.results import Mark, Result
 from pbftnet_bench.harness.settings import Settings, Traffic, most_waiting, plan_traffic
 from pbftnet_bench.harness.workloads import key_name, puts
@@ -101,6 +102,16 @@ class Trial:
             marks=tuple(self.marks),
             **asdict(audited),
         )
+        if isinstance(load, WatchedLoad):
+            notices = load.watchers.recorder
+            result = replace(
+                result,
+                watchers=settings.watchers,
+                notices_per_second=notices.ops_per_second() / settings.watchers,
+                notice_p50_ms=notices.percentile_ms(50),
+                notice_p99_ms=notices.percentile_ms(99),
+                wrong_notices=load.watchers.wrong,
+            )
         return self._with_recovery(result.timed_by(recorder), recorder)
 
     def _loop(self, inflight: int | None) -> AbstractAsyncContextManager[Recorder]:

@@ -33,6 +33,8 @@ class Settings:
     via: Via = "tasks"
     reads: float = 0.0
     """The share of the calls that are queries."""
+    watchers: int = 0
+    """Further clients, which follow the key-value store's changes."""
     duration: float = 5.0
     warm_up: float = 1.5
     faults: tuple[str, ...] = ()
@@ -55,6 +57,7 @@ class Settings:
             ("inflight", self.inflight, 1, MAX_WAITING_CALLS),
             ("rate", self.rate, 0.01, 10_000_000),
             ("reads", self.reads, 0, 1),
+            ("watchers", self.watchers, 0, MAX_CLIENTS),
             ("duration", self.duration, 0.1, 86_400),
             ("warm-up", self.warm_up, 0, 3600),
             ("keys", self.keys, 1, MAX_KEYS),
@@ -73,6 +76,13 @@ class Settings:
         ):
             if is_wrong:
                 raise pbftnet.ConfigError(f"{reason}. Give one of them.")
+        if self.watchers and (
+            not self.rate or self.clients > 1 or self.app or self.workload or self.config
+        ):
+            raise pbftnet.ConfigError(
+                "--watchers follow one client's puts to the benchmark's own key-value store. Give "
+                "--clients 1 and a --rate, and no --app, --workload or --config."
+            )
         if self.via != "tasks" and not self.inflight:
             raise pbftnet.ConfigError(f"--via {self.via} is a closed loop. Give --inflight.")
         if self.via in ("threads", "gateway") and self.calls_in_flight > MAX_CONNECTIONS:
@@ -116,7 +126,7 @@ def plan_traffic(settings: Settings) -> Traffic:
     if settings.workload:
         workload = pbftnet.load_object(settings.workload)
         return Traffic(app or KEY_VALUE, *workloads.workload_pool(workload))
-    if settings.keys or app == KEY_VALUE:
+    if settings.keys or settings.watchers or app == KEY_VALUE:
         keys = settings.keys or min(1000, most_waiting(16 * size))
         return Traffic(KEY_VALUE, workloads.put_pool(keys, size, settings.reads), size, keys)
     if settings.config and app != TALLY:

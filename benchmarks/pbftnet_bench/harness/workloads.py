@@ -12,6 +12,7 @@ from pbftnet.protocol.wire.values import new_encoder
 from pbftnet.simulation.workloads import Read, Workload
 
 TALLY = "pbftnet_bench.harness.workloads:Tally"
+UPGRADED_TALLY = "pbftnet_bench.harness.workloads:UpgradedTally"
 KEY_VALUE = "pbftnet:KeyValue"
 
 Pool = list[tuple[bool, Any]]
@@ -41,6 +42,17 @@ class Tally(pbftnet.Application):
 
     def restore(self, state: dict[bytes, int]) -> None:
         self.runs = state
+
+
+class UpgradedTally(Tally):
+    """Its replies tell which rules ran: those of version 2 are negative."""
+
+    version = 2
+    oldest_version = 1
+
+    def execute(self, request: bytes, context: pbftnet.Context) -> int:
+        runs = super().execute(request, context)
+        return -runs if context.version >= 2 else runs
 
 
 def by_tag(pool: Pool, counts: Counter[int]) -> Counter[bytes]:

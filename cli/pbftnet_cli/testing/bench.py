@@ -41,6 +41,9 @@ def bench(
         Via, typer.Option(help="What makes the calls. All but tasks need --inflight.")
     ] = "tasks",
     reads: Annotated[float, typer.Option(help="The share of calls that are queries.")] = 0.0,
+    watchers: Annotated[
+        int, typer.Option(help="Clients that follow the changes. Needs --clients 1 and --rate.")
+    ] = 0,
     duration: Annotated[
         float | None, typer.Option(help="Seconds measured: 5, or 10 with faults.")
     ] = None,
@@ -84,6 +87,7 @@ def bench(
         Settings,
         via=via,
         reads=reads,
+        watchers=watchers,
         duration=usual_duration if duration is None else duration,
         warm_up=warm_up,
         faults=tuple(fault or ()),

@@ -11,6 +11,7 @@ from pbftnet_bench.harness.load.bursts import BurstLoad
 from pbftnet_bench.harness.load.gateway import start_gateway
 from pbftnet_bench.harness.load.loops import Load
 from pbftnet_bench.harness.load.threads import ThreadLoad
+from pbftnet_bench.harness.load.watchers import WatchedLoad, Watchers
 from pbftnet_bench.harness.workloads import Pool
 
 
@@ -19,6 +20,9 @@ async def open_load(cluster: Cluster, pool: Pool) -> AsyncIterator[Load]:
     settings, config = cluster.settings, cluster.config
     async with AsyncExitStack() as stack:
         match settings.via:
+            case "tasks" if settings.watchers:
+                watchers = Watchers(cluster.clients[0], cluster.watchers)
+                yield WatchedLoad(watchers, pool, settings.timeout)
             case "tasks":
                 yield Load(cluster.clients, pool, settings.timeout)
             case "gather":

@@ -21,12 +21,16 @@ class Recorder:
         self.latencies: list[float] = []
         self.from_threads: deque[tuple[float, float]] = deque()
         """Other threads append a time and its latency here instead."""
+        self.in_step: list[Recorder] = []
+        """Recorders that begin and end with this one."""
         self.replies = 0
         """Folded so far, the warm-up's included."""
         self.begin()
 
     def begin(self) -> None:
         """End the warm-up: forget what came so far."""
+        for other in self.in_step:
+            other.begin()
         self._collect()
         self._clear()
         self.started = self._last_reply = time.perf_counter()
@@ -37,6 +41,8 @@ class Recorder:
 
     def end(self) -> None:
         """Later replies still count for latency and stalls, but not for throughput."""
+        for other in self.in_step:
+            other.end()
         self._ended = min(self._ended, time.perf_counter())
 
     @property
