@@ -43,6 +43,8 @@ type KeySource = Key | str | os.PathLike[str] | None
 
 DEFAULT_TIMEOUT_S = 30.0
 _TICK_S = 0.025
+_SLOW_TICK_S = 0.25
+"""While nobody waits for a call: with only watches open, for one."""
 
 
 class Client:
@@ -64,7 +66,7 @@ class Client:
         self._order = SubmissionQueue()
         self._readers: dict[WatchState, list[asyncio.Future[Any]]] = {}
         self._reports: list[dict[int, Report | None]] = []
-        self._is_flush_due = self._has_cancelled = False
+        self._is_flush_due = self._is_tick_slow = self._has_cancelled = False
         self._ended_with: Callable[[], Exception] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._linked: Committee | None = None
@@ -196,7 +198,7 @@ class Client:
     async def close(self) -> None:
         """Calls that are still waiting raise `OutcomeUnknown`."""
         self._check_loop()
-        self._fail_all(lambda: OutcomeUnknown("the client was closed, so the outcome is unknown"))
+        self._fail_calls(lambda: OutcomeUnknown("the client was closed, so the outcome is unknown"))
         self.abort(
             lambda: PbftnetError("this client is closed; use it inside its `async with` block")
         )
@@ -262,13 +264,12 @@ class Client:
 
     async def _wait_for_news(self, state: WatchState, timeout: float | None) -> None:
         self._check_loop()
+        self._on_new_call()
         readers = self._readers.setdefault(state, [])
-        readers.append(future := self._deadlines.new_future(timeout))
+        readers.append(future := self._loop.create_future())
         try:
-            await future
-        except OutcomeUnknown:
-            if self._ended_with is not None:
-                raise self._ended_with() from None
+            await asyncio.wait_for(future, timeout)
+        except TimeoutError:
             raise OutcomeUnknown(f"the watch has not begun: {self._diagnosis()}") from None
         finally:
             readers.remove(future)
@@ -294,8 +295,16 @@ class Client:
         self._deadlines.start(now)
         self._core.flush(now)
         self._drain()
-        if self._timer is None and self._ended_with is None:
-            self._timer = self._loop.call_later(_TICK_S, self._tick)
+        if self._timer is None or (self._deadlines and self._is_tick_slow):
+            self._plan_tick()
+
+    def _plan_tick(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._is_tick_slow = None, not self._deadlines
+        if self._ended_with is None and (self._deadlines or not self._core.is_idle):
+            pause_s = _SLOW_TICK_S if self._is_tick_slow else _TICK_S
+            self._timer = self._loop.call_later(pause_s, self._tick)
 
     def _tick(self) -> None:
         core, now = self._core, self._loop.time()
@@ -314,10 +323,14 @@ class Client:
             core.abandon(asyncio.Future.done)
         core.tick(now)
         self._drain()
-        is_idle = core.is_idle and not self._deadlines
-        self._timer = None if is_idle else self._loop.call_later(_TICK_S, self._tick)
+        self._plan_tick()
 
     def _fail_all(self, error: Callable[[], Exception]) -> None:
+        self._fail_calls(error)
+        for readers in self._readers.values():
+            fail(readers, error)
+
+    def _fail_calls(self, error: Callable[[], Exception]) -> None:
         self._deadlines.start(0)
         fail(self._deadlines.take_expired(float("inf")), error)
         self._core.abandon(asyncio.Future.done)
