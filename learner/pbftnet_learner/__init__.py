@@ -6,6 +6,7 @@ Names are imported on first use, so that committee members never load torch.
 lazy from pbftnet_learner.committee.referee import Referee
 lazy from pbftnet_learner.formats.verdict import Outcome
 lazy from pbftnet_learner.trainer.blocking import train
+lazy from pbftnet_learner.trainer.flower_app import FlowerLearner
 lazy from pbftnet_learner.trainer.learners import Assignment, Learner
 lazy from pbftnet_learner.trainer.torch_learner import TorchLearner
 lazy from pbftnet_learner.trainer.trainer import Earnings, train_async
@@ -14,6 +15,7 @@ lazy from pbftnet_learner.weights import save_weights
 __all__ = [
     "Assignment",
     "Earnings",
+    "FlowerLearner",
     "Learner",
     "Outcome",
     "Referee",

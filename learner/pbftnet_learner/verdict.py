@@ -10,7 +10,7 @@ import numpy as np
 import pbftnet
 from pbftnet_learner.aggregation import median
 from pbftnet_learner.exact import ratio, total
-from pbftnet_learner.formats.model import VARIANCE_SUFFIX, Model, encode_model
+from pbftnet_learner.formats.model import Model
 from pbftnet_learner.formats.update import Update
 from pbftnet_learner.rules import Judgement, Rule, Uploads
 from pbftnet_learner.selection import Offer
@@ -115,11 +115,11 @@ def next_model(
         change = median(name, bought) if is_buffer else rule.combine(name, bought, weights)
         values = np.empty(tensors[name].shape, np.float32)
         np.add(tensors[name], change.reshape(values.shape), out=values)
-        if name.endswith(VARIANCE_SUFFIX):
+        if name in base.variances:
             values = np.where(values > 0, values, np.float32(0))
         # Adding zero turns −0 into +0: kernels differ in which of them a sum of zeros gives.
         tensors[name] = np.add(values, np.float32(0), out=values)
-    return encode_model(tensors, base.buffers)
+    return base.encode(tensors)
 
 
 def _objection(offer: Offer, terms: Terms) -> str | None:

@@ -10,9 +10,8 @@ from torch import nn
 
 import pbftnet
 from pbftnet_learner import Assignment, TorchLearner, save_weights
-from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.update import encode_update, read_update
-from pbftnet_learner.trainer.learners import as_learner
+from pbftnet_learner.trainer.adapting import as_learner
 from pbftnet_learner.weights import read_base
 
 
@@ -68,8 +67,7 @@ def test_tied_and_bfloat16_weights_can_be_published(tmp_path):
     assert list(base.tensors) == list(module.state_dict())
     assert base.buffers == ("1.running_mean", "1.running_var")
     assert np.array_equal(base.tensors["2.weight"], module[0].weight.detach().float())
-    with pytest.raises(BadFile, match="save_weights"):
-        read_base(safetensors.torch.save({"w": torch.ones(2).bfloat16()}))
+    assert read_base(safetensors.torch.save({"w": torch.ones(2).bfloat16()})).parameters == ("w",)
 
 
 @pytest.mark.flower

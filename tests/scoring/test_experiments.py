@@ -15,9 +15,10 @@ from pbftnet_bench.experiments.roster import BUDGET, split
 from pbftnet_bench.experiments.runner import Experiment
 from pbftnet_cli.learning.experiment import experiment
 from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.models import build_model
 from pbftnet_learner.models.datasets import load_dataset
-from pbftnet_learner.models.networks import build_model, encode_module
 from pbftnet_learner.models.sgd import Recipe
+from pbftnet_learner.weights import encode_weights
 
 USERS_MODULE = """
 import numpy as np
@@ -119,7 +120,7 @@ def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path):
 
 def test_training_together_equals_training_in_turn(digits):
     module = build_model("mlp", digits.shape, digits.classes)
-    base = read_model(encode_module(module))
+    base = read_model(encode_weights(module))
     job = (base, split(digits.train, 3, 0, 0.5), Recipe(), [1, 2, 3])
     torch.testing.assert_close(train_mlps_together(*job), train_in_turn(module, *job))
 

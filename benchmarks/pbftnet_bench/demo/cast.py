@@ -10,12 +10,12 @@ from pbftnet_bench.experiments.attacks import paper_data
 from pbftnet_bench.experiments.plots import plot_runs
 from pbftnet_bench.experiments.results import Round, summarize
 from pbftnet_bench.experiments.roster import BUDGET, ROSTER, split
+from pbftnet_learner.models import build_model, set_weights
 from pbftnet_learner.models.datasets import load_dataset
-from pbftnet_learner.models.networks import build_model, encode_module, set_weights
 from pbftnet_learner.models.sgd import Recipe, accuracy
-from pbftnet_learner.trainer.torch_learner import Classifier
+from pbftnet_learner.trainer.classifier import Classifier
 from pbftnet_learner.verdict import Verdict
-from pbftnet_learner.weights import read_base
+from pbftnet_learner.weights import encode_weights, read_base
 
 
 class Cast:
@@ -25,7 +25,7 @@ class Cast:
         data = load_dataset(dataset)
         self._test = data.test
         self._module = module = build_model(model, data.shape, data.classes, seed)
-        self.weights = encode_module(module)
+        self.weights = encode_weights(module)
         recipe = Recipe()
         # Users train side by side. That scales better than threads within a step, which spin
         # on a busy machine, and the result does not depend on the number of cores.

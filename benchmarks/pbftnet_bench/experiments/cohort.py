@@ -8,8 +8,8 @@ from torch import nn
 
 from pbftnet_learner.formats.container import Tensors
 from pbftnet_learner.formats.model import Model
+from pbftnet_learner.models import get_weights, set_weights
 from pbftnet_learner.models.datasets import Examples
-from pbftnet_learner.models.networks import get_weights, set_weights
 from pbftnet_learner.models.sgd import Recipe, train_locally
 
 

@@ -16,9 +16,10 @@ from pbftnet_bench.experiments.results import Settings, summarize
 from pbftnet_bench.experiments.roster import ROSTER, seed_for, split
 from pbftnet_bench.experiments.runner import Experiment, prepare_dataset
 from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.models import build_model, set_weights
 from pbftnet_learner.models.datasets import Dataset
-from pbftnet_learner.models.networks import build_model, encode_module, set_weights
 from pbftnet_learner.models.sgd import Recipe, accuracy
+from pbftnet_learner.weights import encode_weights
 
 RULES = ("oracle", "robust", "paper", "multi-krum", "nnm-trimmed-mean")
 # The robust rule was tuned on seeds 0, 1 and 2.
@@ -56,7 +57,7 @@ def accuracy_in_floats(dataset: Dataset, dirichlet: float | None, seed: int) -> 
     module = build_model("mlp", dataset.shape, dataset.classes, seed)
     shares = split(dataset.train, len(ROSTER), seed, dirichlet)
     for round in range(1, ROUNDS + 1):
-        base = read_model(encode_module(module))
+        base = read_model(encode_weights(module))
         seeds = [seed_for("train", seed, round, user.number) for user in ROSTER]
         change = train_mlps_together(base, shares, Recipe(), seeds).mean(0)
         set_weights(module, unflatten(base, flatten(base, base.tensors) + change))

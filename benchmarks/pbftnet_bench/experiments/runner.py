@@ -16,11 +16,12 @@ from pbftnet_bench.experiments.roster import ROSTER, User, seed_for, split
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.model import Model, read_model
 from pbftnet_learner.formats.update import encode_changes, read_update
+from pbftnet_learner.models import build_model, set_weights
 from pbftnet_learner.models.datasets import Dataset, Examples, load_dataset
-from pbftnet_learner.models.networks import build_model, encode_module, set_weights
 from pbftnet_learner.models.sgd import accuracy
 from pbftnet_learner.selection import Offer
 from pbftnet_learner.verdict import ONE, Terms, next_model, reach_verdict
+from pbftnet_learner.weights import encode_weights
 
 _TASK = "experiment"
 
@@ -79,7 +80,7 @@ class Experiment:
             for user in self._attackers:
                 self._shares[user] = spoil(self._shares[user], user, dataset.classes, settings.seed)
         self._module = build_model(settings.model, dataset.shape, dataset.classes, settings.seed)
-        model = encode_module(self._module)
+        model = encode_weights(self._module)
         self.progress = Progress(settings, model, model)
 
     def run(self, rounds: int, checkpoint: Path | None = None) -> Iterator[Round]:

@@ -16,10 +16,11 @@ from flwr.server.strategy.aggregate import aggregate_krum
 from pbftnet_bench.experiments.roster import BUDGET, ROSTER
 from pbftnet_learner.formats.model import read_model
 from pbftnet_learner.formats.update import encode_update, read_update
-from pbftnet_learner.models.networks import build_model, encode_module
+from pbftnet_learner.models import build_model
 from pbftnet_learner.rules import Robust
 from pbftnet_learner.selection import Offer, knapsack
 from pbftnet_learner.verdict import ONE, Terms, next_model, reach_verdict
+from pbftnet_learner.weights import encode_weights
 
 _REPEATS = 7
 
@@ -37,7 +38,7 @@ def cpu_milliseconds(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 def scoring() -> dict[str, float]:
     """20 updates of a WideResNet-16-4, each side starting from the form it has them in."""
-    base = read_model(encode_module(build_model("wrn-16-4", (3, 32, 32), 10)))
+    base = read_model(encode_weights(build_model("wrn-16-4", (3, 32, 32), 10)))
     noise = np.random.default_rng(0)
     trained = {
         user.name: {

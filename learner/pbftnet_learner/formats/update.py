@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pbftnet_learner.exact import Floats, quantize
 from pbftnet_learner.formats.container import BadFile, Tensors, open_buffer, pack, quoted, unpack
-from pbftnet_learner.formats.model import SCALES, VARIANCE_SUFFIX, Model
+from pbftnet_learner.formats.model import SCALES, Model
 
 # Far above any real training step, and low enough that no run of rounds overflows float32.
 MAX_SCALE = 2.0**40
@@ -109,5 +109,5 @@ def _check_values(base: Model, update: Update, name: str) -> None:
     if not 0 <= scale <= MAX_SCALE:
         raise BadFile(f"the scale of tensor {quoted(name)} is NaN, infinite, negative or too large")
     # Rounding may take an honest variance of zero one step below it.
-    if name.endswith(VARIANCE_SUFFIX) and (base.tensors[name] + update.change(name) < -scale).any():
+    if name in base.variances and (base.tensors[name] + update.change(name) < -scale).any():
         raise BadFile(f"the update makes the variance {quoted(name)} negative")

@@ -1,26 +1,33 @@
 """Labelled examples from a name or a path, held in memory as tensors."""
 
 import gzip
-import os
+import unicodedata
 import zipfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-lazy from PIL import Image, ImageOps
 lazy from sklearn.datasets import load_digits
-lazy from torchvision import datasets
-lazy from torchvision.datasets.folder import is_image_file
 
 import pbftnet
+from pbftnet_learner.formats.container import quoted
+from pbftnet_learner.models.images import (
+    WHITE_16_BIT,
+    as_features,
+    on_one_scale,
+    read_class_folders,
+)
+lazy from pbftnet_learner.models.torchvision_sets import read_named
 
 _Arrays = tuple[NDArray[Any], NDArray[Any]]
 _KEYS = [("images", "labels"), ("x", "y"), ("X", "y"), ("data", "labels"), ("data", "target")]
 _HELD_OUT_SHARE = 5
+_MAX_CLASSES = 1 << 20
+_CLASSES_SHOWN = 20
 
 
 class DataError(pbftnet.PbftnetError):
@@ -49,10 +56,45 @@ class Dataset:
     train: Examples
     test: Examples
     classes: int
+    names: Mapping[int, str] = field(default_factory=dict)
+    """What each label was called, if the labels were text or folders."""
+    is_split: bool = True
+    """Whether the test part is meant as one, and not just held out."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.train.inputs.shape[1:])
+
+    @property
+    def validation(self) -> Examples:
+        """What a publisher validates on: the test part, or all of a set that has none."""
+        if self.is_split:
+            return self.test
+        parts = (self.train, self.test)
+        return Examples(torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts]))
+
+    def task_labels(self, classes: Sequence[str], outputs: int) -> torch.Tensor:
+        """The model's output for each label. A site's own sorting would teach the wrong classes."""
+        places = {_composed(name): place for place, name in enumerate(classes)}
+        labels, names = torch.arange(self.classes), self.names
+        if not names and places and all(map(_is_number, places)):
+            present = torch.cat([self.train.labels, self.test.labels]).unique().tolist()
+            names = {label: str(label) for label in present}
+        are_numbers = all(map(_is_number, names.values()))
+        unknown = [name for name in names.values() if name not in places]
+        if names and not unknown:
+            labels[list(names)] = torch.tensor([places[name] for name in names.values()])
+        elif names and places and (not are_numbers or any(map(_is_number, places))):
+            listed = ", ".join(map(quoted, classes[:_CLASSES_SHOWN]))
+            raise DataError(f"the task has no class {quoted(unknown[0])}. It lists {listed}.")
+        elif self.classes > outputs or not (are_numbers or self.classes == outputs):
+            # Only those who have every class sort the names alike.
+            found = f"a class {self.classes - 1}" if are_numbers else f"{self.classes} class names"
+            raise DataError(
+                f"the data has {found}, and the task's model has outputs 0 to {outputs - 1}. Name "
+                "the classes by those numbers, or have the publisher list `classes` under [extra]."
+            )
+        return labels
 
 
 def load_dataset(source: str | Path) -> Dataset:
@@ -63,21 +105,16 @@ def load_dataset(source: str | Path) -> Dataset:
     """
     path = Path(source).expanduser()
     try:
-        if source == "digits":
-            parts = [_digits()]
-        elif path.is_dir():
-            parts = _folder(path)
-        elif path.exists():
-            parts = _npz(path)
-        else:
-            parts = _torchvision(str(source))
-        return _assemble(parts)
+        if source != "digits" and path.exists():
+            return _assemble(_folder(path) if path.is_dir() else _npz(path))
+        # Trainers have the rest of a public set, so only its held-out part can validate.
+        parts = [_digits()] if source == "digits" else read_named(str(source))
+        return replace(_assemble(parts), is_split=True)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise DataError(f"cannot read the data set {source}: {error}") from error
 
 
 def _digits() -> _Arrays:
-
     digits = load_digits()
     return np.rint(digits.images * (255 / 16)).astype(np.uint8), digits.target
 
@@ -92,9 +129,9 @@ def _folder(path: Path) -> list[_Arrays]:
             for n in ("train", "t10k")
         ]
     if not (path / "train").is_dir():
-        return [_image_folder(path)]
+        return [read_class_folders(path)]
     held_out = [path / name for name in ("test", "val") if (path / name).is_dir()]
-    return [_image_folder(folder) for folder in (path / "train", *held_out[:1])]
+    return [read_class_folders(folder) for folder in (path / "train", *held_out[:1])]
 
 
 def _npz(path: Path) -> list[_Arrays]:
@@ -115,46 +152,6 @@ def _idx(path: Path) -> NDArray[np.uint8]:
     return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
-def _image_folder(path: Path) -> _Arrays:
-
-    files = sorted(
-        file
-        for file in path.glob("*/**/*")
-        if is_image_file(file.name)
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
-    if not files:
-        raise ValueError(f"{path} has no train.npz and no subfolder of images for each class")
-    return _stack(
-        (ImageOps.exif_transpose(Image.open(file)).convert("RGB"), file.relative_to(path).parts[0])
-        for file in files
-    )
-
-
-def _torchvision(name: str) -> list[_Arrays]:
-
-    known = {known.lower(): known for known in datasets.__all__ if known[0].isupper()}
-    if (key := name.lower().replace("-", "").replace("_", "")) not in known:
-        raise ValueError("it is not a path, `digits`, or the name of a torchvision data set")
-    root = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pbftnet" / "datasets"
-    kind = getattr(datasets, known[key])
-    splits: list[dict[str, Any]] = [{"split": "train"}, {"split": "test"}]
-    if issubclass(kind, datasets.MNIST | datasets.CIFAR10 | datasets.USPS):
-        splits = [{"train": True}, {"train": False}]
-    try:
-        return [_stack(kind(root, download=True, **split)) for split in splits]
-    except (RuntimeError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"torchvision failed ({cause}); give the path of a copy") from error
-
-
-def _stack(examples: Iterable[tuple[Any, Any]]) -> _Arrays:
-    pairs = [(np.asarray(image), label) for image, label in examples]
-    if len(shapes := sorted({image.shape for image, _ in pairs})) > 1:
-        raise ValueError(f"its images differ in size, {shapes[0]} and {shapes[-1]}; resize them")
-    return np.stack([image for image, _ in pairs]), np.array([label for _, label in pairs])
-
-
 def _plain_labels(labels: NDArray[Any]) -> NDArray[Any]:
     is_one_hot = labels.ndim == 2 and labels.shape[1] > 1
     return labels.argmax(axis=1) if is_one_hot else labels.reshape(-1)
@@ -165,28 +162,56 @@ def _assemble(parts: list[_Arrays]) -> Dataset:
     labels = np.concatenate([part_labels for _, part_labels in parts])
     if len(labels) < _HELD_OUT_SHARE:
         raise ValueError(f"it has only {len(labels)} examples")
+    names: dict[int, str] = {}
     if labels.dtype.kind in "US":
-        labels = np.unique(labels, return_inverse=True)[1]
+        labels, names = _numbered(labels)
     # Numbers are kept as they are, so trainers who each lack some classes still agree on them.
-    if not ((labels >= 0) & (labels < 1 << 20) & (labels == np.rint(labels))).all():
+    if not ((labels >= 0) & (labels < _MAX_CLASSES) & (labels == np.rint(labels))).all():
         raise ValueError("its labels must be class names, or class numbers from 0")
     for inputs, part_labels in parts:
         if inputs.ndim < 2 or len(inputs) != part_labels.size or not len(inputs):
             raise ValueError(f"it has inputs of shape {inputs.shape} for {part_labels.size} labels")
     examples = Examples(
-        _as_tensor(np.concatenate([inputs for inputs, _ in parts])),
+        _as_tensor(np.concatenate(on_one_scale([_scaled(inputs) for inputs, _ in parts]))),
         torch.from_numpy(labels.astype(np.int64)),
     )
     boundary = len(parts[0][0])
     if len(parts) == 1:
         examples = examples[torch.from_numpy(np.random.RandomState(0).permutation(boundary))]
         boundary -= boundary // _HELD_OUT_SHARE
-    return Dataset(examples[:boundary], examples[boundary:], int(labels.max()) + 1)
+    classes = int(labels.max()) + 1
+    return Dataset(examples[:boundary], examples[boundary:], classes, names, len(parts) > 1)
+
+
+def _numbered(texts: NDArray[Any]) -> tuple[NDArray[Any], dict[int, str]]:
+    """Names that are all numbers stand for themselves. Others count in their sorted order."""
+    decoded = np.strings.decode(texts, "utf-8") if texts.dtype.kind == "S" else texts
+    names, labels = np.unique([_composed(text) for text in decoded], return_inverse=True)
+    numbers = np.arange(len(names))
+    if all(map(_is_number, names)):
+        numbers = np.array([int(name) for name in names])
+    return numbers[labels], dict(zip(numbers.tolist(), names.tolist(), strict=True))
+
+
+def _is_number(name: str) -> bool:
+    return name.isascii() and name.isdecimal() and len(name) < len(str(_MAX_CLASSES))
+
+
+def _composed(name: str) -> str:
+    """macOS spells an accented folder name in other characters than a task file does."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _scaled(inputs: NDArray[Any]) -> NDArray[Any]:
+    """Images as bytes, or as floats on the same scale. Rows of features stay as they are."""
+    if inputs.ndim == 2 or inputs.dtype.kind not in "biu":
+        return inputs
+    if inputs.dtype.kind == "b" or inputs.dtype == np.uint16:
+        return as_features(inputs, 1 if inputs.dtype.kind == "b" else WHITE_16_BIT)
+    return inputs.astype(np.uint8) if 0 <= inputs.min() <= inputs.max() <= 255 else inputs
 
 
 def _as_tensor(inputs: NDArray[Any]) -> torch.Tensor:
-    if inputs.dtype.kind == "i" and inputs.ndim > 2 and 0 <= inputs.min() <= inputs.max() <= 255:
-        inputs = inputs.astype(np.uint8)
     if inputs.dtype != np.uint8:
         inputs = inputs.astype(np.float32)
         if not np.isfinite(inputs).all():

@@ -1,4 +1,4 @@
-"""The built-in models, and the way between a PyTorch module and a model file's tensors."""
+"""The built-in networks."""
 
 import math
 import re
@@ -9,8 +9,6 @@ import torch
 from torch import nn
 
 import pbftnet
-from pbftnet_learner.formats.container import Tensors
-from pbftnet_learner.formats.model import encode_model
 
 _MLP_WIDTH = 64
 
@@ -27,30 +25,6 @@ def build_model(name: str, shape: Sequence[int], classes: int, seed: int = 0) ->
         if match := re.fullmatch(r"wrn-(\d{2,3})-([1-9]\d?)", name):
             return _wide_resnet(int(match[1]), int(match[2]), shape, classes)
     raise pbftnet.ConfigError(f"there is no model {name!r}; choose mlp, or one such as wrn-10-1")
-
-
-def get_weights(module: nn.Module) -> Tensors:
-    """A copy of the module's state on the CPU, with every float as float32."""
-    return {
-        name: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
-        .contiguous()
-        .numpy()
-        for name, tensor in module.state_dict().items()
-    }
-
-
-def set_weights(module: nn.Module, weights: Tensors) -> None:
-    try:
-        module.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
-    except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()
-        raise pbftnet.ConfigError(f"this module does not fit the task's model: {cause}") from error
-
-
-def encode_module(module: nn.Module) -> bytes:
-    """The module's weights as a model file."""
-    buffers = [name for name, _ in module.named_buffers(remove_duplicate=False)]
-    return encode_model(get_weights(module), buffers)
 
 
 class _Block(nn.Module):

@@ -3,16 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 import pbftnet
 from pbftnet_learner.formats.container import Tensors
+from pbftnet_learner.formats.model import Layout, Model
+
+type Metrics = Mapping[str, float]
+
+_NO_LAYOUT = Layout(format=1, order=(), buffers=())
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """One round's work: the model to start from, and what the task says about it."""
+
     round: int
     """From 1."""
     rounds: int
@@ -20,6 +25,18 @@ class Assignment:
     """Read-only arrays, in the publisher's order."""
     extra: Mapping[str, Any]
     """The task file's free settings. They are a stranger's data."""
+    layout: Layout = _NO_LAYOUT
+    """Names the `buffers` among the weights, and the `frozen` ones, whose changes are ignored."""
+
+    @classmethod
+    def of(cls, model: Model, round: int, rounds: int, extra: Mapping[str, Any]) -> Self:
+        return cls(round, rounds, model.tensors, extra, model.layout)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names that `extra` lists as `classes`, in the order of the model's outputs."""
+        listed = self.extra.get("classes")
+        return tuple(map(str, listed)) if isinstance(listed, list | tuple) else ()
 
 
 class Learner(ABC):
@@ -29,6 +46,16 @@ class Learner(ABC):
     def fit(self, assignment: Assignment) -> Tensors:
         """Train from `assignment.weights`, and return the new weights under the same names."""
 
+    def check(self, assignment: Assignment) -> None:  # noqa: B027
+        """Raise `pbftnet.ConfigError` if this learner cannot train the task's model.
+
+        It is called once, before the trainer joins, and must leave the learner as it was.
+        """
+
+    def evaluate(self, assignment: Assignment) -> Metrics:
+        """How good `assignment.weights` are on this learner's data, such as `{"accuracy": 0.9}`."""
+        return {}
+
     def save(self) -> bytes:
         """What should outlast a restart. It is stored with each update, and never published."""
         return b""
@@ -36,45 +63,11 @@ class Learner(ABC):
     def load(self, saved: bytes) -> None:
         """Take up what `save` returned before a restart."""
         if saved:
-            raise pbftnet.ConfigError(
-                f"{type(self).__name__} cannot load the state that another learner saved for this "
-                "task. Go on with that learner, or choose another state folder."
-            )
+            raise foreign_state(self)
 
 
-class FlowerLearner(Learner):
-    """Drives a Flower `NumPyClient`, whose parameter list follows the model file's order."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-
-    def fit(self, assignment: Assignment) -> Tensors:
-        weights = assignment.weights
-        config = {k: v for k, v in assignment.extra.items() if isinstance(v, int | float | str)}
-        config["server_round"] = assignment.round
-        # Flower lets a client leave this method out, and it then gives no arrays.
-        if len(own := self._client.get_parameters(dict(config))):
-            _check_order(own, weights)
-        trained, _, _ = self._client.fit([np.array(each) for each in weights.values()], config)
-        _check_order(trained, weights)
-        return dict(zip(weights, map(np.asarray, trained), strict=True))
-
-
-def as_learner(given: object) -> Learner:
-    if isinstance(given, Learner):
-        return given
-    client = getattr(given, "numpy_client", given)
-    if hasattr(client, "fit") and hasattr(client, "get_parameters"):
-        return FlowerLearner(client)
-    raise pbftnet.ConfigError(
-        f"a {type(given).__name__} cannot train. Give a pbftnet_learner.Learner, such as a "
-        "TorchLearner, or a Flower NumPyClient."
+def foreign_state(learner: Learner) -> pbftnet.ConfigError:
+    return pbftnet.ConfigError(
+        f"{type(learner).__name__} cannot load the state that another learner saved for this "
+        "task. Go on with that learner, or choose another state folder."
     )
-
-
-def _check_order(arrays: list[Any], weights: Tensors) -> None:
-    if [np.shape(each) for each in arrays] != [each.shape for each in weights.values()]:
-        raise pbftnet.ConfigError(
-            "the Flower client's parameters differ from the task's model in number, order or "
-            "shape. The publisher fixes the order with pbftnet_learner.save_weights."
-        )

@@ -1,27 +1,28 @@
-"""Learners for PyTorch: your own module and step, or the built-in classifier's."""
+"""A learner for your own PyTorch module, loader and training step."""
 
-import io
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 import pbftnet
-from pbftnet_learner.formats.container import Tensors
-from pbftnet_learner.models.datasets import Examples
-from pbftnet_learner.models.networks import get_weights, set_weights
-from pbftnet_learner.models.sgd import Recipe, best_device, train_locally
-from pbftnet_learner.trainer.learners import Assignment, Learner
+from pbftnet_learner.formats.container import Tensors, quoted
+from pbftnet_learner.models.batches import batch_length, to_device
+from pbftnet_learner.models.modules import Binding, Misfit, state_of
+from pbftnet_learner.models.sgd import best_device
+from pbftnet_learner.trainer.kept_state import KeptState
+from pbftnet_learner.trainer.learners import Assignment, Learner, Metrics, foreign_state
 
 
 class TorchLearner(Learner):
     """Each round loads the task's weights into `module`, and calls `step` with every batch.
 
-    The module and each batch's tensors go to `device`, by default a GPU if there is one. The
-    `state_dict` of everything in `keep`, such as an optimizer, outlasts a restart.
+    The module may be wrapped, and may hold frozen layers that the task lacks. It and each batch's
+    tensors go to `device`, by default a GPU if there is one. The `state_dict` of everything in
+    `keep`, such as an optimizer, outlasts a restart. `metrics` gives a batch's mean values, such as
+    `{"accuracy": 0.9}`, for a publisher's `guide`.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class TorchLearner(Learner):
         *,
         epochs: int = 1,
         keep: Sequence[Any] = (),
+        metrics: Callable[[Any], Mapping[str, Any]] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         self.device = best_device() if device is None else torch.device(device)
@@ -39,47 +41,90 @@ class TorchLearner(Learner):
         self._loader = loader
         self._step = step
         self._epochs = epochs
-        self._keep = keep
+        self._kept = KeptState(module, keep)
+        self._metrics = metrics
+
+    def check(self, assignment: Assignment) -> None:
+        self._bind(assignment)
+        self.save()
 
     def fit(self, assignment: Assignment) -> Tensors:
-        set_weights(self.module, assignment.weights)
-        self.module.train()
+        binding = self._bind(assignment)
+        binding.load()
+        self._start_training(binding.tensors(), set(assignment.layout.frozen))
         steps = 0
         for _ in range(self._epochs):
             for batch in self._loader:
-                self._step(tree_map_only(torch.Tensor, lambda each: each.to(self.device), batch))
+                self._step(to_device(batch, self.device))
                 steps += 1
         if not steps:
             # An unchanged model would be flagged, at a cost in reputation.
-            raise pbftnet.ConfigError(
-                "the loader gave no batch. It must start afresh each time, as a DataLoader does."
-            )
-        return get_weights(self.module)
+            raise _no_batch()
+        return binding.read()
+
+    def evaluate(self, assignment: Assignment) -> Metrics:
+        if self._metrics is None:
+            return {}
+        self._bind(assignment).load()
+        self.module.eval()
+        sums, count = defaultdict[str, float](float), 0
+        with torch.no_grad():
+            for batch in self._loader:
+                if length := batch_length(batch):
+                    count += length
+                    for name, value in self._metrics(to_device(batch, self.device)).items():
+                        sums[name] += length * float(value)
+        if not count:
+            raise _no_batch()
+        return {name: total / count for name, total in sums.items()}
 
     def save(self) -> bytes:
-        buffer = io.BytesIO()
-        torch.save([each.state_dict() for each in self._keep], buffer)
-        return buffer.getvalue() if self._keep else b""
+        return self._kept.save()
 
     def load(self, saved: bytes) -> None:
-        states = torch.load(io.BytesIO(saved), "cpu", weights_only=True) if saved else []
-        if states and len(states) != len(self._keep):
-            super().load(saved)
-        for kept, state in zip(self._keep, states, strict=False):
-            kept.load_state_dict(state)
+        if saved and not self._kept.load(saved):
+            raise foreign_state(self)
+
+    def _bind(self, assignment: Assignment) -> Binding:
+        """Refuse a module whose training would not arrive in the task's model."""
+        binding = Binding(self.module, assignment.weights)
+        shared, trained = binding.tensors(), self._trained()
+        accounted_for = {*shared.values(), *self._kept.tensors()}
+        for key, tensor in state_of(self.module).items():
+            if tensor in trained and tensor not in accounted_for:
+                raise Misfit(
+                    f"it trains {quoted(key)}, which the task lacks. If the task is only an "
+                    "adapter or a head, freeze the rest with requires_grad_(False)"
+                )
+        for name in assignment.layout.buffers:
+            if shared.get(name) in trained:
+                raise Misfit(f"it trains {quoted(name)}, which the task takes for a statistic")
+        frozen = set(assignment.layout.frozen)
+        if not any(each in trained for name, each in shared.items() if name not in frozen):
+            raise Misfit("it trains none of the tensors that the task asks for")
+        return binding
+
+    def _trained(self) -> set[torch.Tensor]:
+        """With no optimizer to ask, whatever needs a gradient may be trained."""
+        parameters = {each for each in self.module.parameters() if each.requires_grad}
+        groups = [group for each in self._kept.optimizers() for group in each.param_groups]
+        optimized = {each for group in groups for each in group["params"]}
+        return parameters & optimized or parameters
+
+    def _start_training(self, shared: Mapping[str, torch.Tensor], frozen: set[str]) -> None:
+        """What the task will not take up must not drift here, or the rest would adapt to it."""
+        self.module.train()
+        changing = {each for name, each in shared.items() if name not in frozen}
+        for tensor in set(shared.values()) - changing:
+            tensor.requires_grad_(False).grad = None
+        changing.update(self._kept.tensors())
+        for layer in self.module.modules():
+            statistic = dict(layer.named_buffers(recurse=False)).get("running_mean")
+            if statistic is not None and statistic not in changing:
+                layer.eval()
 
 
-class Classifier(Learner):
-    """Plain SGD on labelled examples. Trainers with the same data need different seeds."""
-
-    def __init__(self, module: nn.Module, examples: Examples, recipe: Recipe, seed: object) -> None:
-        self._module = module
-        self._examples = examples
-        self._recipe = recipe
-        self._seed = seed
-
-    def fit(self, assignment: Assignment) -> Tensors:
-        set_weights(self._module, assignment.weights)
-        seed = zlib.crc32(repr((self._seed, assignment.round)).encode())
-        train_locally(self._module, self._examples, self._recipe, seed)
-        return get_weights(self._module)
+def _no_batch() -> pbftnet.ConfigError:
+    return pbftnet.ConfigError(
+        "the loader gave no batch. It must start afresh each time, as a DataLoader does."
+    )

@@ -36,8 +36,9 @@ from pbftnet_learner.formats.container import BadFile, quoted
 from pbftnet_learner.formats.update import encode_update
 from pbftnet_learner.formats.verdict import Outcome, VerdictFile
 from pbftnet_learner.rules import RULES
+from pbftnet_learner.trainer.adapting import as_learner
 from pbftnet_learner.trainer.journal import Entry, Journal, open_journal
-from pbftnet_learner.trainer.learners import Assignment, Learner, as_learner
+from pbftnet_learner.trainer.learners import Assignment, Learner
 from pbftnet_learner.watching import Watch, log, persevere, watch_task
 from pbftnet_learner.weights import read_base
 
@@ -151,7 +152,7 @@ class Trainer:
 
     def _train(self, status: RoundStatus, model: bytes) -> Entry:
         base, round = read_base(model), status.round
-        assignment = Assignment(round, status.last_round, base.tensors, self._task.settings.extra)
+        assignment = Assignment.of(base, round, status.last_round, self._task.settings.extra)
         trained = self._learner.fit(assignment)
         author = self._key.address
         update = encode_update(base, trained, author=author, task=status.task, round=round)

@@ -1,0 +1,200 @@
+"""The way between a PyTorch module and a model file's tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+import pbftnet
+from pbftnet_learner.formats.container import Tensors, quoted
+from pbftnet_learner.models.roles import Roles, is_list, roles_of_arrays
+from pbftnet_learner.models.rounding import without_rounding
+
+# What torch.compile, Opacus, activation checkpointing and FSDP put into a tensor's name.
+_WRAPPERS = {"_orig_mod", "_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# PEFT has these in a live module's names, and leaves them out of the adapters that it saves.
+_ADAPTER_PARTS = {"default", "modules_to_save"}
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+class Misfit(pbftnet.ConfigError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"this module does not fit the task's model: {cause}.")
+
+
+class Binding:
+    """Finds each of a task's tensors in a module, which may be wrapped, or hold more."""
+
+    def __init__(self, module: nn.Module, weights: Tensors) -> None:
+        self._module = module
+        self._weights = weights
+        self._keys = _locate(module, weights)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The module's own tensors, under the task's names."""
+        state = state_of(self._module)
+        return {name: state[key] for name, key in self._keys.items()}
+
+    def load(self) -> None:
+        state = {key: torch.tensor(self._weights[name]) for name, key in self._keys.items()}
+        try:
+            self._module.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            raise Misfit(str(error).splitlines()[-1].strip().rstrip(".")) from error
+
+    def read(self) -> Tensors:
+        """The task's weights, plus what has changed in the module since `load`."""
+        return {name: self._read(name, tensor) for name, tensor in self.tensors().items()}
+
+    def _read(self, name: str, tensor: torch.Tensor) -> NDArray[Any]:
+        values = _as_array(tensor)
+        if not tensor.is_floating_point() or tensor.itemsize >= 4:
+            return values.astype(self._weights[name].dtype)
+        loaded = _as_array(torch.tensor(self._weights[name]).to(tensor.dtype))
+        return without_rounding(self._weights[name], loaded, values)
+
+
+def get_weights(module: nn.Module) -> Tensors:
+    """A copy of the module's state on the CPU, with every float as float32."""
+    arrays = {name: _as_array(tensor) for name, tensor in _unwrapped_state(module).items()}
+    return {
+        n: each.astype("f4" if each.dtype == "f8" else each.dtype) for n, each in arrays.items()
+    }
+
+
+def set_weights(module: nn.Module, weights: Tensors) -> None:
+    """Load a task's weights into a module, which may be wrapped, or hold more."""
+    Binding(module, weights).load()
+
+
+def state_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The module's very tensors, without the other objects that `get_extra_state` may add."""
+    state = module.state_dict(keep_vars=True)
+    return {key: each for key, each in state.items() if isinstance(each, torch.Tensor)}
+
+
+def describe(module: Any) -> tuple[Tensors, Roles]:
+    """A module's arrays, and the role that the module gives each."""
+    state = _unwrapped_state(module)
+    arrays, roles = describe_tensors(state)
+    roles.buffers = {name for name, each in state.items() if not isinstance(each, nn.Parameter)}
+    roles.frozen |= {name for name in roles.buffers if np.isinf(arrays[name]).any()}
+    return arrays, roles
+
+
+def describe_tensors(named: Mapping[str, Any]) -> tuple[Tensors, Roles]:
+    """As `describe`, for a `state_dict`, or the parameters by name."""
+    named = {
+        _without(_WRAPPERS, name): each
+        for name, each in named.items()
+        if isinstance(each, torch.Tensor) or not name.endswith("_extra_state")
+    }
+    arrays = {name: _as_array(each) for name, each in named.items()}
+    roles = roles_of_arrays(arrays)
+    parameters = {name: each for name, each in named.items() if isinstance(each, nn.Parameter)}
+    trained = {name for name, each in parameters.items() if each.requires_grad}
+    roles.buffers -= trained
+    roles.variances -= trained
+    roles.frozen -= trained
+    # A module that is frozen all through was set up for inference, and says nothing of training.
+    if trained:
+        roles.frozen |= parameters.keys() - trained
+        frozen_layers = {_layer(name) for name in parameters} - {_layer(name) for name in trained}
+        roles.pretrained = {n for n in named if n in roles.frozen or _layer(n) in frozen_layers}
+    return arrays, roles
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _as_array(tensor: Any) -> NDArray[Any]:
+    """It may share the tensor's memory."""
+    if not isinstance(tensor, torch.Tensor):
+        return np.asarray(tensor)
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
+        raise pbftnet.ConfigError(
+            "the module has lazy, meta or quantized tensors. Give it plain values first; for a "
+            "lazy layer, run one batch through it."
+        )
+    is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+    return (tensor.float() if is_narrow else tensor).to_dense().numpy(force=True)
+
+
+def _unwrapped_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    state = {_without(_WRAPPERS, key): each for key, each in state_of(module).items()}
+    for path, layer in reversed(list(module.named_modules())):
+        if isinstance(layer, _PARALLEL):
+            outer = _without(_WRAPPERS, f"{path}." if path else "")
+            inner = f"{outer}module."
+            state = {
+                outer + key.removeprefix(inner) if key.startswith(inner) else key: each
+                for key, each in state.items()
+            }
+    return state
+
+
+def _without(parts: set[str], name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in parts)
+
+
+def _locate(module: nn.Module, weights: Tensors) -> dict[str, str]:
+    """The module's key for each of the task's names."""
+    state = state_of(module)
+    fitting: list[dict[str, str]] = []
+    complaint = None
+    for keys in _readings(module, state, list(weights)):
+        if cause := _shapes_differ(state, weights, keys):
+            complaint = complaint or cause
+        elif all(key == name for name, key in keys.items()):
+            return keys
+        elif keys not in fitting:
+            fitting.append(keys)
+    if len(fitting) > 1:
+        fitting = [keys for keys in fitting if any(state[k].requires_grad for k in keys.values())]
+        complaint = "several of its layers could be the task's; freeze the others"
+    if len(fitting) == 1:
+        return fitting[0]
+    own = {_alias(key) for key in state}
+    missing = next((name for name in weights if _alias(name) not in own), "")
+    raise Misfit(complaint or f"it has no tensor named {quoted(missing)}")
+
+
+def _readings(
+    module: nn.Module, state: dict[str, torch.Tensor], names: list[str]
+) -> Iterator[dict[str, str]]:
+    """Each way in which the module has all of the task's names."""
+    if all(name in state for name in names):
+        yield {name: name for name in names}
+        return
+    if is_list(names):
+        parameters = [key for key, each in state.items() if isinstance(each, nn.Parameter)]
+        for keys in (list(state), parameters, [k for k in parameters if state[k].requires_grad]):
+            if len(keys) == len(names):
+                yield dict(zip(names, keys, strict=True))
+        return
+    own = {_alias(key): key for key in state}
+    # The task may be one layer of the module, or come from inside a DataParallel.
+    prefixes = dict.fromkeys(_alias(f"{path}.").lstrip(".") for path, _ in module.named_modules())
+    for surplus in ("", "module."):
+        wanted = {name: _alias(name).removeprefix(surplus) for name in names}
+        for prefix in prefixes:
+            if all(prefix + alias in own for alias in wanted.values()):
+                yield {name: own[prefix + alias] for name, alias in wanted.items()}
+
+
+def _alias(name: str) -> str:
+    return _without(_WRAPPERS | _ADAPTER_PARTS, name)
+
+
+def _shapes_differ(
+    state: dict[str, torch.Tensor], weights: Tensors, keys: dict[str, str]
+) -> str | None:
+    for name, key in keys.items():
+        if not nn.parameter.is_lazy(state[key]) and state[key].shape != weights[name].shape:
+            found = tuple(state[key].shape)
+            return f"its {quoted(key)} has the shape {found}, and the task's {weights[name].shape}"
+    return None
