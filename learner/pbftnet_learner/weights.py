@@ -87,17 +87,23 @@ def _describe(model: Any) -> tuple[Tensors, Roles]:
     if hasattr(model, "to_numpy_ndarrays"):  # Flower's ArrayRecord
         model = dict(zip(model, model.to_numpy_ndarrays(), strict=True))
     if not isinstance(model, Iterable) or isinstance(model, str | bytes):
-        raise pbftnet.ConfigError(
-            f"a {type(model).__name__} is no set of weights. Give a PyTorch module, a dict of "
-            "arrays or tensors, or a list of them."
-        )
+        raise _no_weights(f"a {type(model).__name__} is no set of weights")
     pairs = model.items() if isinstance(model, Mapping) else enumerate(model)
     named = {str(name): values for name, values in pairs}
     torch = sys.modules.get("torch")
     if torch and any(isinstance(each, torch.Tensor) for each in named.values()):
         return modules.describe_tensors(named)
+    for name, values in named.items():
+        if isinstance(values, Mapping | tuple):
+            raise _no_weights(f"{quoted(name)} is a {type(values).__name__}, and no array")
     arrays = {name: np.asarray(values) for name, values in named.items()}
     return arrays, roles_of_arrays(arrays)
+
+
+def _no_weights(cause: str) -> pbftnet.ConfigError:
+    return pbftnet.ConfigError(
+        f"{cause}. Give a PyTorch module, a dict of arrays or tensors, or a list of them."
+    )
 
 
 def _storable(values: NDArray[Any]) -> NDArray[Any]:
