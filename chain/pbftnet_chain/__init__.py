@@ -47,6 +47,7 @@ from pbftnet_chain.keys import (
     recover,
 )
 from pbftnet_chain.publishing import publish_task, read_model_file, read_task_file
+from pbftnet_chain.retrying import retry_forever
 from pbftnet_chain.settings import ChainSettings
 from pbftnet_chain.stores.cid import cid_of
 from pbftnet_chain.stores.stores import ModelStore, store_at
@@ -105,6 +106,7 @@ __all__ = [
     "read_model_file",
     "read_task_file",
     "recover",
+    "retry_forever",
     "sign_handover",
     "store_at",
     "to_fixed",
