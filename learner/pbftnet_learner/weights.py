@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,13 @@ import pbftnet
 from pbftnet_chain.stores.stores import MAX_FILE_BYTES
 from pbftnet_learner.formats.container import BadFile, Tensors, quoted, unpack
 from pbftnet_learner.formats.model import VARIANCE_SUFFIX, Layout, Model, encode_model, read_model
-from pbftnet_learner.models.roles import Roles, is_list, roles_of_arrays
+from pbftnet_learner.models.roles import (
+    EXTRA_STATE,
+    LARGEST_WEIGHT,
+    Roles,
+    is_list,
+    roles_of_arrays,
+)
 lazy from pbftnet_learner.models import modules
 
 if TYPE_CHECKING:
@@ -29,33 +35,37 @@ _PLAIN_TYPES = {
 
 
 def save_weights(
-    model: Weights, path: str | os.PathLike[str], *, trained_only: bool = False
+    model: Weights,
+    path: str | os.PathLike[str],
+    *,
+    trained_only: bool = False,
+    frozen: Collection[str | int] = (),
 ) -> None:
     """Write a task's `weights` from a PyTorch module, named tensors, or a Flower parameter list.
 
     Parameters that need no gradient are frozen: no update holds them. `trained_only` leaves them
-    out of the file too, for trainers who have them already.
+    out of the file too, for trainers who have them already. `frozen` gives further tensors that
+    never change, by name or by their place in a list.
     """
-    data = encode_weights(model, trained_only=trained_only)
+    data = encode_weights(model, trained_only=trained_only, frozen=frozen)
     try:
         pbftnet.write_atomically(Path(path), data, mode=0o600, replace=True)
     except OSError as error:
         raise pbftnet.ConfigError(f"cannot write {path}: {error.strerror}.") from error
 
 
-def encode_weights(model: Weights, *, trained_only: bool = False) -> bytes:
+def encode_weights(
+    model: Weights, *, trained_only: bool = False, frozen: Collection[str | int] = ()
+) -> bytes:
     """The bytes that `save_weights` writes."""
-    if hasattr(model, "named_parameters"):
-        arrays, roles = modules.describe(model)
-    else:
-        arrays, roles = _describe(model)
-    if trained_only:
-        arrays = {name: arrays[name] for name in arrays if name not in roles.pretrained}
+    arrays, roles = _describe(model, trained_only)
+    if unknown := set(map(str, frozen)) - arrays.keys():
+        raise pbftnet.ConfigError(f"the model has no tensor {quoted(min(unknown))} to freeze.")
     arrays = {name: _storable(values) for name, values in arrays.items()}
     data = encode_model(
         arrays,
         roles.buffers,
-        frozen=roles.frozen,
+        frozen=roles.frozen.union(map(str, frozen)),
         variances=[name for name in roles.variances if not name.endswith(VARIANCE_SUFFIX)],
         doubles=[name for name, values in arrays.items() if values.dtype == np.float64],
     )
@@ -78,24 +88,41 @@ def as_model_file(data: bytes) -> bytes:
     return data
 
 
+def publishable(data: bytes) -> bytes:
+    """The model file for a task's `weights`, or `BadFile` if nobody could train it."""
+    data = as_model_file(data)
+    model = read_model(data)
+    for name in model.updated:
+        if np.abs(model.tensors[name]).max(initial=0) > LARGEST_WEIGHT:
+            raise BadFile(
+                f"the model's tensor {quoted(name)} is too large for an update to change; "
+                "if it is a constant, name it in save_weights(..., frozen=[...])"
+            )
+    return data
+
+
 def read_base(data: bytes) -> Model:
     """The model that a round starts from, which may be a publisher's plain safetensors file."""
     return read_model(as_model_file(data))
 
 
-def _describe(model: Any) -> tuple[Tensors, Roles]:
+def _describe(model: Any, trained_only: bool) -> tuple[Tensors, Roles]:
+    if hasattr(model, "named_parameters"):
+        return modules.describe(model, trained_only)
     if hasattr(model, "to_numpy_ndarrays"):  # Flower's ArrayRecord
         model = dict(zip(model, model.to_numpy_ndarrays(), strict=True))
     if not isinstance(model, Iterable) or isinstance(model, str | bytes):
         raise _no_weights(f"a {type(model).__name__} is no set of weights")
     pairs = model.items() if isinstance(model, Mapping) else enumerate(model)
     named = {str(name): values for name, values in pairs}
+    for name, values in named.items():
+        if isinstance(values, Mapping | tuple) and not name.endswith(EXTRA_STATE):
+            raise _no_weights(f"{quoted(name)} is a {type(values).__name__}, and no array")
     torch = sys.modules.get("torch")
     if torch and any(isinstance(each, torch.Tensor) for each in named.values()):
-        return modules.describe_tensors(named)
-    for name, values in named.items():
-        if isinstance(values, Mapping | tuple):
-            raise _no_weights(f"{quoted(name)} is a {type(values).__name__}, and no array")
+        return modules.describe_tensors(named, trained_only)
+    if trained_only:
+        raise pbftnet.ConfigError("`trained_only` needs a PyTorch module, and not arrays.")
     arrays = {name: np.asarray(values) for name, values in named.items()}
     return arrays, roles_of_arrays(arrays)
 

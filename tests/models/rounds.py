@@ -1,14 +1,15 @@
 """One round between a publisher's weights and a learner, without a chain."""
 
 from pbftnet_learner import Assignment
-from pbftnet_learner.formats.update import encode_update, read_update
-from pbftnet_learner.weights import encode_weights, read_base
+from pbftnet_learner.formats.update import read_update
+from pbftnet_learner.trainer.own_update import checked_update
+from pbftnet_learner.weights import encode_weights, publishable, read_base
 
 NAMES = {"author": "a", "task": "t", "round": 1}
 
 
 def published(model, **options):
-    return read_base(encode_weights(model, **options))
+    return read_base(publishable(encode_weights(model, **options)))
 
 
 def assigned(base, round=1, **extra):
@@ -17,7 +18,7 @@ def assigned(base, round=1, **extra):
 
 def update_file(learner, base, **extra):
     learner.check(assigned(base, **extra))
-    return encode_update(base, learner.fit(assigned(base, **extra)), **NAMES)
+    return checked_update(base, learner.fit(assigned(base, **extra)), **NAMES)
 
 
 def update_of(learner, base, **extra):

@@ -12,7 +12,7 @@ import pbftnet
 from pbftnet_cli.learning.learner_options import choose_learner
 from pbftnet_learner.models import build_model
 from pbftnet_learner.models.datasets import DataError, load_dataset
-from tests.models.rounds import assigned, published
+from tests.models.rounds import assigned, changed, published
 
 LABELS = np.arange(10) % 2
 IMAGES = np.broadcast_to((LABELS * 255).astype(np.uint8)[:, None, None, None], (10, 8, 6, 3))
@@ -148,6 +148,15 @@ def test_classes_that_the_task_cannot_place_are_refused_before_joining(
 ):
     with pytest.raises(pbftnet.PbftnetError, match=cause):
         site(tmp_path, *folders).check(task(3, classes=classes))
+
+
+def test_grey_images_train_a_model_of_one_channel_and_coloured_ones_do_not(tmp_path):
+    grey = published(build_model("mlp", (1, 2, 2), 2))
+    assert changed(site(tmp_path, "0", "1"), grey)
+    for file in tmp_path.glob("0/*"):
+        Image.new("RGB", (2, 2), "red").save(file)
+    with pytest.raises(pbftnet.ConfigError, match=r"shape \(64, 12\)"):
+        site(tmp_path).check(assigned(grey))
 
 
 def test_a_guide_validates_on_all_of_a_set_that_has_no_test_part(tmp_path):

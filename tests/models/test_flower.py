@@ -6,15 +6,14 @@ import safetensors.torch
 import torch
 from sklearn.linear_model import SGDClassifier
 from torch import nn
+lazy from flwr import app as flower
+lazy from flwr import client, clientapp, common
 
 import pbftnet
 from pbftnet_learner import FlowerLearner
 from pbftnet_learner.trainer.adapting import as_learner
 from pbftnet_learner.weights import read_base
 from tests.models.rounds import assigned, changed, published, update_of
-
-lazy from flwr import app as flower
-lazy from flwr import client, clientapp, common
 
 pytestmark = pytest.mark.flower
 
@@ -101,7 +100,9 @@ def test_a_scikit_learn_client_that_has_never_been_fitted(form):
     base = published([np.zeros((1, 4)), np.zeros(1)])
     assert "0" in changed(as_learner(FORMS[form](Client())), base)
     with pytest.raises(pbftnet.ConfigError, match="fails on the task's model"):
-        as_learner(FORMS[form](Client())).check(assigned(published([np.zeros((1, 5)), np.zeros(1)])))
+        as_learner(FORMS[form](Client())).check(
+            assigned(published([np.zeros((1, 5)), np.zeros(1)]))
+        )
 
 
 def test_a_client_trains_a_plain_file_in_its_modules_order():
@@ -119,8 +120,21 @@ def test_a_client_trains_a_plain_file_in_its_modules_order():
 
 def test_rounding_to_half_precision_is_no_update():
     halving = doubler([])
-    halving.fit = lambda parameters, config: ([each.astype("f2") for each in parameters], 1, {})
-    assert not changed(as_learner(halving), published([np.linspace(0, 1, 30)]))
+    halving.fit = lambda given, config: ([given[0].astype("f2"), given[1] + 1], 1, {})
+    assert changed(as_learner(halving), published([np.linspace(0, 1, 30), np.ones(1)])) == {"1"}
+
+
+@pytest.mark.parametrize("wrap", [lambda each: each, FlowerLearner], ids=["plain", "wrapped"])
+def test_the_trial_before_joining_leaves_a_client_as_it_was(wrap):
+    class Counting(client.NumPyClient):
+        rounds = 0
+
+        def fit(self, parameters, config):
+            self.rounds += 1
+            return [each + self.rounds for each in parameters], 1, {}
+
+    update = update_of(as_learner(wrap(Counting())), published([np.zeros(1)]))
+    assert update.change("0") == pytest.approx([1])
 
 
 def message_app(seen):
@@ -163,6 +177,13 @@ def test_an_app_gets_flowers_records_and_its_state_outlasts_a_restart(tmp_path, 
     assert (seen["calls"], seen["round"], seen["num-partitions"]) == (2, 2, 1)
     with pytest.raises(pbftnet.ConfigError, match="another learner"):
         restarted.load(b"an optimizer")
+
+
+def test_an_app_finds_its_run_config_where_its_server_would_put_it():
+    base = published(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    learner = FlowerLearner(message_app({}), run_config={"lr": 0.5})
+    for extra, rate in (({}, 0.5), ({"lr": 0.25}, 0.25)):
+        assert update_of(learner, base, **extra).change("0.bias") == pytest.approx([rate] * 2)
 
 
 def test_an_app_that_cannot_train_the_task_is_refused_before_joining():

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset
+from torchvision.datasets import ImageFolder
 
 import pbftnet
 from pbftnet_learner import TorchLearner
@@ -167,6 +169,22 @@ def test_frozen_layers_reach_trainers_and_cost_no_bytes():
     statistics = 2 * 2000
     assert len(update_file(learner_of(trainer), base)) < 2 * statistics + 1000
     assert torch.equal(trainer.body[0].weight, publisher.body[0].weight)
+    publisher.body.eval()
+    assert published(publisher).updated == ("head.weight", "head.bias")
+
+
+def test_an_image_folder_that_numbers_its_own_classes_is_refused(tmp_path):
+    for name in ("cat", "fox"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "0.png").touch()
+    images, module = ImageFolder(tmp_path), nn.Linear(4, 3)
+    learner = learner_of(module, loader=DataLoader(Subset(images, [0, 1])))
+    learner.check(assigned(published(module), classes=["cat", "fox", "owl"]))
+    assignment = assigned(published(module), classes=["cat", "dog", "fox"])
+    with pytest.raises(pbftnet.ConfigError, match="takes 'fox' for class 1"):
+        learner.check(assignment)
+    images.target_transform = lambda label: assignment.classes.index(images.classes[label])
+    learner.check(assignment)
 
 
 def test_a_kept_layer_is_trained_for_its_trainer_alone():

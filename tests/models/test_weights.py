@@ -14,9 +14,10 @@ from torch import nn
 import pbftnet
 from pbftnet_learner import TorchLearner, save_weights
 from pbftnet_learner.formats.container import BadFile
-from pbftnet_learner.formats.model import read_model
+from pbftnet_learner.formats.model import encode_model, read_model
 from pbftnet_learner.formats.update import encode_changes, read_update
-from pbftnet_learner.weights import read_base
+from pbftnet_learner.trainer.own_update import checked_update
+from pbftnet_learner.weights import publishable, read_base
 from tests.models.rounds import NAMES, changed, published
 
 
@@ -74,7 +75,7 @@ FORMS = {
 def test_a_language_model_is_trained_however_it_was_saved(form, dtype, tmp_path):
     publisher, trainer = LanguageModel().to(dtype), LanguageModel().to(dtype)
     FORMS[form](publisher, path := tmp_path / "modèle 1.safetensors")
-    base = read_base(path.read_bytes())
+    base = read_base(publishable(path.read_bytes()))
     shapes = {base.tensors[name].shape for name in base.updated}
     assert shapes == {(7, 4), (7,)}
     assert changed(language_learner(trainer), base) == set(base.updated)
@@ -98,7 +99,8 @@ def test_a_wrapped_module_is_published_under_its_plain_names(wrap):
     [
         torchvision.models.shufflenet_v2_x0_5,
         lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4)),
-        lambda: nn.Transformer(4, 1, 1, 1, 4, batch_first=True),
+        lambda: nn.Transformer(4, 2, 1, 1, 4, batch_first=True),
+        lambda: nn.Sequential(*(nn.RMSNorm(4) for _ in range(5))),
     ],
 )
 def test_the_statistics_in_a_flower_list_are_found_without_names(build, counters):
@@ -116,6 +118,42 @@ def test_a_variance_in_a_flower_list_cannot_turn_negative():
         read_update(encode_changes(base, changes, **NAMES), base, **NAMES)
 
 
+@pytest.mark.parametrize("form", [lambda module: module, nn.Module.state_dict])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        torch.ones(1, 1, 8, 8).tril(),
+        torch.full((8, 8), -1e4).triu(1),
+        torch.tensor([0, 0, torch.finfo().min]),
+    ],
+)
+def test_a_mask_of_any_style_costs_no_bytes(mask, form):
+    module = nn.Linear(8, 8)
+    nn.init.eye_(module.weight)
+    module.register_buffer("mask", mask)
+    assert published(form(module)).updated == ("weight", "bias")
+
+
+def test_a_publisher_can_name_further_constants():
+    arrays = [np.ones(3), np.array([1, 2, -np.inf])]
+    assert published(arrays, frozen=[1]).updated == ("0",)
+    with pytest.raises(pbftnet.ConfigError, match="no tensor '2' to freeze"):
+        published(arrays, frozen=[1, 2])
+
+
+def test_a_frozen_base_that_is_left_out_need_not_be_in_memory():
+    base = nn.Sequential(nn.Linear(3, 3, device="meta")).requires_grad_(False)
+    base.add_module("table", nn.Module())
+    base.table.register_buffer("positions", torch.ones(3))
+    module = nn.Sequential(base, nn.BatchNorm1d(3))
+    assert [*published(module, trained_only=True).tensors] == [
+        f"1.{name}" for name in module[1].state_dict()
+    ]
+    for no_gradients in (module[1].state_dict(), [np.ones(2)]):
+        with pytest.raises(pbftnet.ConfigError, match="trained_only"):
+            published(no_gradients, trained_only=True)
+
+
 def test_a_plain_file_of_a_list_keeps_its_order():
     arrays = {str(place): np.zeros(place + 1, np.float16) for place in range(12)}
     assert list(read_base(safetensors.numpy.save(arrays)).tensors) == list(arrays)
@@ -126,6 +164,8 @@ def test_a_plain_file_of_a_list_keeps_its_order():
     [
         ({"w": torch.tensor([1.0, torch.nan])}, "NaN"),
         ({"w": torch.tensor([1.0, torch.inf])}, "infinite"),
+        ({"w": torch.tensor([1.0, 2.0, -torch.inf]), "b": torch.ones(1)}, "infinite"),
+        ({"w": torch.tensor([1.0, 1e30])}, "too large for an update"),
         ({"w": torch.tensor([1e300], dtype=torch.float64)}, "infinite"),
         ({"w": torch.ones(2), "running_var": -torch.ones(2)}, "negative"),
         ({"w": torch.ones(2, dtype=torch.int32)}, "no floating-point parameters"),
@@ -136,7 +176,23 @@ def test_a_plain_file_of_a_list_keeps_its_order():
 )
 def test_weights_that_nobody_could_train_are_refused(tensors, cause):
     with pytest.raises(BadFile, match=cause):
-        read_base(safetensors.torch.save(tensors))
+        publishable(safetensors.torch.save(tensors))
+
+
+@pytest.mark.parametrize(
+    ("roles", "cause"),
+    [
+        ({"buffers": ["w"]}, "changed none of the task's parameters"),
+        ({"frozen": ["w"]}, "changed none of the task's parameters"),
+        ({"variances": ["w"]}, "would refuse this update.*negative"),
+    ],
+)
+def test_a_trainer_makes_no_update_that_a_mislabelled_model_would_get_flagged(roles, cause):
+    weights = {"w": np.ones(3), "decoy": np.ones(1)}
+    trained = weights | {"w": -np.ones(3)}
+    assert checked_update(read_model(encode_model(weights)), trained, **NAMES)
+    with pytest.raises(BadFile, match=cause):
+        checked_update(read_model(encode_model(weights, **roles)), trained, **NAMES)
 
 
 def test_other_things_than_weights_are_refused_with_the_way_out(tmp_path):

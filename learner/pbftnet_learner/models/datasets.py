@@ -26,7 +26,7 @@ lazy from pbftnet_learner.models.torchvision_sets import read_named
 _Arrays = tuple[NDArray[Any], NDArray[Any]]
 _KEYS = [("images", "labels"), ("x", "y"), ("X", "y"), ("data", "labels"), ("data", "target")]
 _HELD_OUT_SHARE = 5
-_MAX_CLASSES = 1 << 20
+MAX_CLASSES = 1 << 20
 _CLASSES_SHOWN = 20
 
 
@@ -45,6 +45,14 @@ class Examples:
 
     def __getitem__(self, index: torch.Tensor | slice) -> Examples:
         return Examples(self.inputs[index], self.labels[index])
+
+    def in_other_channels(self) -> Examples | None:
+        """Grey images in three channels if they have one, and in one if they have three."""
+        inputs = self.inputs
+        if inputs.ndim != 4 or not (inputs == inputs[:, :1]).all():
+            return None
+        channels = 3 if inputs.shape[1] == 1 else 1
+        return Examples(inputs[:, :1].expand(-1, channels, -1, -1), self.labels)
 
     def features(self) -> torch.Tensor:
         """What a model is fed: bytes scaled to [−1, 1], and floats as they are."""
@@ -75,7 +83,7 @@ class Dataset:
 
     def task_labels(self, classes: Sequence[str], outputs: int) -> torch.Tensor:
         """The model's output for each label. A site's own sorting would teach the wrong classes."""
-        places = {_composed(name): place for place, name in enumerate(classes)}
+        places = class_places(classes)
         labels, names = torch.arange(self.classes), self.names
         if not names and places and all(map(_is_number, places)):
             present = torch.cat([self.train.labels, self.test.labels]).unique().tolist()
@@ -166,7 +174,7 @@ def _assemble(parts: list[_Arrays]) -> Dataset:
     if labels.dtype.kind in "US":
         labels, names = _numbered(labels)
     # Numbers are kept as they are, so trainers who each lack some classes still agree on them.
-    if not ((labels >= 0) & (labels < _MAX_CLASSES) & (labels == np.rint(labels))).all():
+    if not ((labels >= 0) & (labels < MAX_CLASSES) & (labels == np.rint(labels))).all():
         raise ValueError("its labels must be class names, or class numbers from 0")
     for inputs, part_labels in parts:
         if inputs.ndim < 2 or len(inputs) != part_labels.size or not len(inputs):
@@ -186,7 +194,7 @@ def _assemble(parts: list[_Arrays]) -> Dataset:
 def _numbered(texts: NDArray[Any]) -> tuple[NDArray[Any], dict[int, str]]:
     """Names that are all numbers stand for themselves. Others count in their sorted order."""
     decoded = np.strings.decode(texts, "utf-8") if texts.dtype.kind == "S" else texts
-    names, labels = np.unique([_composed(text) for text in decoded], return_inverse=True)
+    names, labels = np.unique([composed(text) for text in decoded], return_inverse=True)
     numbers = np.arange(len(names))
     if all(map(_is_number, names)):
         numbers = np.array([int(name) for name in names])
@@ -194,10 +202,14 @@ def _numbered(texts: NDArray[Any]) -> tuple[NDArray[Any], dict[int, str]]:
 
 
 def _is_number(name: str) -> bool:
-    return name.isascii() and name.isdecimal() and len(name) < len(str(_MAX_CLASSES))
+    return name.isascii() and name.isdecimal() and len(name) < len(str(MAX_CLASSES))
 
 
-def _composed(name: str) -> str:
+def class_places(classes: Sequence[str]) -> dict[str, int]:
+    return {composed(name): place for place, name in enumerate(classes)}
+
+
+def composed(name: str) -> str:
     """macOS spells an accented folder name in other characters than a task file does."""
     return unicodedata.normalize("NFC", name)
 

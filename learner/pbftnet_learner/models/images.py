@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 _SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
-    ".tiff", ".webp",
+    ".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png",
+    ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp",
 }  # fmt: skip
 WHITE_16_BIT = 65535
 
 
 def read_class_folders(folder: Path) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Every image below `folder` in colour, and the name of the subfolder that it is in."""
+    """Every image below `folder` in colour, channels first, and the name of its subfolder."""
     files = sorted(
         file
         for file in folder.glob("*/**/*")
@@ -26,7 +26,7 @@ def read_class_folders(folder: Path) -> tuple[NDArray[Any], NDArray[Any]]:
     if not files:
         raise ValueError(f"{folder} has no train.npz and no subfolder of images for each class")
     names = [file.relative_to(folder).parts[0] for file in files]
-    return stack([_read(file) for file in files]), np.array(names)
+    return np.moveaxis(stack([_read(file) for file in files]), -1, 1), np.array(names)
 
 
 def stack(images: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -10,7 +10,14 @@ from torch import nn
 
 import pbftnet
 from pbftnet_learner.formats.container import Tensors, quoted
-from pbftnet_learner.models.roles import Roles, is_list, roles_of_arrays
+from pbftnet_learner.formats.model import Layout
+from pbftnet_learner.models.roles import (
+    EXTRA_STATE,
+    LARGEST_WEIGHT,
+    Roles,
+    is_list,
+    roles_of_arrays,
+)
 from pbftnet_learner.models.rounding import without_rounding
 
 # What torch.compile, Opacus, activation checkpointing and FSDP put into a tensor's name.
@@ -37,6 +44,15 @@ class Binding:
         """The module's own tensors, under the task's names."""
         state = state_of(self._module)
         return {name: state[key] for name, key in self._keys.items()}
+
+    def check_roles(self, layout: Layout, trained: set[torch.Tensor]) -> None:
+        """Refuse a task that would not score what the module trains."""
+        names = {name for name, each in self.tensors().items() if each in trained}
+        names.difference_update(layout.frozen)
+        if mistaken := names.intersection(layout.buffers + layout.variances):
+            raise Misfit(f"it trains {quoted(min(mistaken))}, which the task takes for a statistic")
+        if not names:
+            raise Misfit("it trains none of the tensors that the task asks for")
 
     def load(self) -> None:
         state = {key: torch.tensor(self._weights[name]) for name, key in self._keys.items()}
@@ -76,39 +92,71 @@ def state_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return {key: each for key, each in state.items() if isinstance(each, torch.Tensor)}
 
 
-def describe(module: Any) -> tuple[Tensors, Roles]:
+def describe(module: Any, trained_only: bool) -> tuple[Tensors, Roles]:
     """A module's arrays, and the role that the module gives each."""
     state = _unwrapped_state(module)
-    arrays, roles = describe_tensors(state)
-    roles.buffers = {name for name, each in state.items() if not isinstance(each, nn.Parameter)}
-    roles.frozen |= {name for name in roles.buffers if np.isinf(arrays[name]).any()}
+    arrays, roles = describe_tensors(state, trained_only)
+    roles.buffers = {name for name in arrays if not isinstance(state[name], nn.Parameter)}
+    # In eval mode, a frozen layer's statistics stand still too.
+    resting = {
+        buffer
+        for layer in module.modules()
+        if not layer.training
+        for buffer in layer.buffers(False)
+    }
+    roles.frozen |= {name for name in _untrained(state) if state[name] in resting}
+    floats = (name for name in roles.buffers if arrays[name].dtype.kind == "f")
+    roles.frozen |= {n for n in floats if float(np.abs(arrays[n]).max(initial=0)) > LARGEST_WEIGHT}
     return arrays, roles
 
 
-def describe_tensors(named: Mapping[str, Any]) -> tuple[Tensors, Roles]:
+def describe_tensors(named: Mapping[str, Any], trained_only: bool) -> tuple[Tensors, Roles]:
     """As `describe`, for a `state_dict`, or the parameters by name."""
     named = {
         _without(_WRAPPERS, name): each
         for name, each in named.items()
-        if isinstance(each, torch.Tensor) or not name.endswith("_extra_state")
+        if isinstance(each, torch.Tensor) or not name.endswith(EXTRA_STATE)
     }
-    arrays = {name: _as_array(each) for name, each in named.items()}
+    trained, untrained = _trained(named), _untrained(named)
+    if trained_only and not trained:
+        raise pbftnet.ConfigError(
+            "`trained_only` found no parameter that needs a gradient. Give the module itself, and "
+            "not its state_dict, with the trained parameters unfrozen."
+        )
+    # A large frozen base is never copied, and may be of any type.
+    left_out = untrained if trained_only else set()
+    arrays = {name: _as_array(each) for name, each in named.items() if name not in left_out}
     roles = roles_of_arrays(arrays)
-    parameters = {name: each for name, each in named.items() if isinstance(each, nn.Parameter)}
-    trained = {name for name, each in parameters.items() if each.requires_grad}
     roles.buffers -= trained
     roles.variances -= trained
     roles.frozen -= trained
-    # A module that is frozen all through was set up for inference, and says nothing of training.
-    if trained:
-        roles.frozen |= parameters.keys() - trained
-        frozen_layers = {_layer(name) for name in parameters} - {_layer(name) for name in trained}
-        roles.pretrained = {n for n in named if n in roles.frozen or _layer(n) in frozen_layers}
+    roles.frozen |= {name for name in untrained if isinstance(named[name], nn.Parameter)}
     return arrays, roles
 
 
-def _layer(name: str) -> str:
-    return name.rpartition(".")[0]
+def _trained(named: Mapping[str, Any]) -> set[str]:
+    return {n for n, each in named.items() if isinstance(each, nn.Parameter) and each.requires_grad}
+
+
+def _untrained(named: Mapping[str, Any]) -> set[str]:
+    """The frozen parameters, and the buffers of the layers whose parameters are all frozen."""
+    # A module that is frozen all through was set up for inference, and says nothing of training.
+    if not (trained := _trained(named)):
+        return set()
+    parameters = {name for name, each in named.items() if isinstance(each, nn.Parameter)}
+    layers = {layer for name in parameters for layer in _layers_around(name)}
+    trained_layers = {layer for name in trained for layer in _layers_around(name)}
+    return (parameters - trained) | {
+        name
+        for name in named.keys() - parameters
+        if next(layer for layer in _layers_around(name) if layer in layers) not in trained_layers
+    }
+
+
+def _layers_around(name: str) -> Iterator[str]:
+    """From the innermost to the whole module."""
+    while name:
+        yield (name := name.rpartition(".")[0])
 
 
 def _as_array(tensor: Any) -> NDArray[Any]:

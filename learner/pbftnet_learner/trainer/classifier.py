@@ -1,12 +1,13 @@
 """Learners for the built-in classifiers."""
 
+import contextlib
 import zlib
 
 from torch import nn
 
 import pbftnet
 from pbftnet_learner.formats.container import Tensors
-from pbftnet_learner.models.datasets import Dataset, Examples
+from pbftnet_learner.models.datasets import MAX_CLASSES, Dataset, Examples
 from pbftnet_learner.models.modules import Binding, Misfit
 from pbftnet_learner.models.networks import build_model
 from pbftnet_learner.models.sgd import Recipe, accuracy, train_locally
@@ -41,6 +42,7 @@ class Classifier(Learner):
         shared = binding.tensors()
         if not set(self._module.parameters()) <= set(shared.values()):
             raise Misfit("it has layers that the task lacks")
+        binding.check_roles(assignment.layout, set(self._module.parameters()))
         for name in shared.keys() & assignment.layout.frozen:
             shared[name].requires_grad_(False)
         return binding
@@ -79,12 +81,29 @@ class DatasetLearner(Learner):
     def _classifier(self, assignment: Assignment) -> Classifier:
         weights, classes = assignment.weights, assignment.classes
         # In a Flower list, the tensors have no names, and the output's bias comes last.
-        outputs = self._outputs or weights.get(self._output_bias, [*weights.values()][-1]).size
-        module = build_model(self._network, self._dataset.shape, outputs)
-        Binding(module, weights)  # Another network would otherwise pass for wrong classes.
+        bias = weights.get(self._output_bias, [*weights.values()][-1])
+        outputs = self._outputs or max(1, len(bias) if bias.ndim else 1)
+        if outputs > MAX_CLASSES:
+            raise Misfit(f"it cannot have {outputs} outputs")
+        module = self._fitting_module(weights, outputs)
         if classes and not len(classes) == len(set(classes)) == outputs:
             raise pbftnet.ConfigError(
                 f"the task's `classes` must be {outputs} different names, one for each output."
             )
         labels = self._dataset.task_labels(classes, outputs)[self._examples.labels]
         return Classifier(module, Examples(self._examples.inputs, labels), self._recipe, self._seed)
+
+    def _fitting_module(self, weights: Tensors, outputs: int) -> nn.Module:
+        def fitted(examples: Examples) -> nn.Module:
+            module = build_model(self._network, examples.inputs.shape[1:], outputs)
+            Binding(module, weights)
+            self._examples = examples
+            return module
+
+        try:
+            return fitted(self._examples)
+        except Misfit:
+            if recoloured := self._examples.in_other_channels():
+                with contextlib.suppress(Misfit):
+                    return fitted(recoloured)
+            raise

@@ -67,14 +67,16 @@ class FlowerLearner(Learner):
         run_config: Mapping[str, Any] | None = None,
     ) -> None:
         if hasattr(app, "to_client"):
-            app = partial(_same_client, app.to_client())
+            app = app.to_client()
+        elif not isinstance(app, ClientApp):
+            app = ClientApp(client_fn=app)
         self._node = _Node(
-            app if isinstance(app, ClientApp) else ClientApp(client_fn=app),
+            app,
             _ONLY_PARTITION | _parsed(node_config or {}),
             dict(_project_config() if run_config is None else run_config),
         )
         # Flower has no public way to ask which of its two styles an app is written in.
-        is_client_fn = self._node.app._call is not None
+        is_client_fn = not isinstance(app, ClientApp) or app._call is not None
         self._learner = (
             NumPyClientLearner(_ListClient(self._node)) if is_client_fn else _Handlers(self._node)
         )
@@ -116,7 +118,7 @@ class _Node:
         self.app = app
         self.state = RecordDict()
         self._node_config = node_config
-        self._run_config = run_config
+        self.run_config = run_config
 
     def send(self, kind: str, content: Any) -> Any:
         metadata = Metadata(
@@ -131,9 +133,13 @@ class _Node:
             message_type=kind,
         )
         # A stranger's task must not redirect a setting such as the path of the data.
-        run_config = config_of(self.assignment) | self._run_config
+        run_config = config_of(self.assignment) | self.run_config
         context = Context(1, 1, dict(self._node_config), self.state, run_config)
-        reply = self.app(Message(content=content, metadata=metadata), context)
+        app = self.app
+        if not isinstance(app, ClientApp):
+            # Made only now, so that a copy of this node has a copy of the client.
+            app = ClientApp(client_fn=partial(_same_client, app))
+        reply = app(Message(content=content, metadata=metadata), context)
         self.state = context.state
         if reply.has_error():
             raise pbftnet.ConfigError(f"the Flower app failed to {kind}: {reply.error.reason}")
@@ -170,7 +176,9 @@ class _Handlers(Learner):
 
     def _send(self, kind: str, assignment: Assignment) -> Any:
         arrays = {name: Array(values) for name, values in writable_weights(assignment).items()}
-        config = ConfigRecord(config_of(assignment) | {"server-round": assignment.round})
+        # A ServerApp usually passes on settings from the run config, such as the learning rate.
+        settings = self._node.run_config | config_of(assignment)
+        config = ConfigRecord(settings | {"server-round": assignment.round})
         return self._node.send(kind, RecordDict({"arrays": ArrayRecord(arrays), "config": config}))
 
 

@@ -36,8 +36,9 @@ class KeptState:
                 )
         self._accountants = [a for each in self.optimizers() for a in _accountants_of(each)]
         self._is_private = any(map(_is_from_opacus, self._kept))
-        is_wrapped = any(hasattr(layer, "forbid_grad_accumulation") for layer in module.modules())
-        if is_wrapped and not self._is_private:
+        is_watched_by_opacus = any(hasattr(each, "grad_sample") for each in module.parameters())
+        counts_privacy = any(hasattr(each, "get_epsilon") for each in self._kept)
+        if is_watched_by_opacus and not (counts_privacy or any(map(_adds_noise, self._kept))):
             raise pbftnet.ConfigError(
                 "a restart would forget the privacy that this module has spent. Give "
                 "TorchLearner keep=[optimizer], with the optimizer that make_private returned."
@@ -108,6 +109,10 @@ def _decode(saved: bytes) -> Any:
 
 def _is_from_opacus(thing: object) -> bool:
     return any(kind.__module__.startswith("opacus.") for kind in type(thing).__mro__)
+
+
+def _adds_noise(thing: object) -> bool:
+    return isinstance(thing, torch.optim.Optimizer) and _is_from_opacus(thing)
 
 
 def _accountants_of(optimizer: torch.optim.Optimizer) -> list[Any]:

@@ -10,6 +10,7 @@ from torch import nn
 import pbftnet
 from pbftnet_learner.formats.container import Tensors, quoted
 from pbftnet_learner.models.batches import batch_length, to_device
+from pbftnet_learner.models.datasets import class_places, composed
 from pbftnet_learner.models.modules import Binding, Misfit, state_of
 from pbftnet_learner.models.sgd import best_device
 from pbftnet_learner.trainer.kept_state import KeptState
@@ -46,6 +47,7 @@ class TorchLearner(Learner):
 
     def check(self, assignment: Assignment) -> None:
         self._bind(assignment)
+        _check_classes(self._loader, assignment.classes)
         self.save()
 
     def fit(self, assignment: Assignment) -> Tensors:
@@ -96,12 +98,7 @@ class TorchLearner(Learner):
                     f"it trains {quoted(key)}, which the task lacks. If the task is only an "
                     "adapter or a head, freeze the rest with requires_grad_(False)"
                 )
-        for name in assignment.layout.buffers:
-            if shared.get(name) in trained:
-                raise Misfit(f"it trains {quoted(name)}, which the task takes for a statistic")
-        frozen = set(assignment.layout.frozen)
-        if not any(each in trained for name, each in shared.items() if name not in frozen):
-            raise Misfit("it trains none of the tensors that the task asks for")
+        binding.check_roles(assignment.layout, trained)
         return binding
 
     def _trained(self) -> set[torch.Tensor]:
@@ -122,6 +119,22 @@ class TorchLearner(Learner):
             statistic = dict(layer.named_buffers(recurse=False)).get("running_mean")
             if statistic is not None and statistic not in changing:
                 layer.eval()
+
+
+def _check_classes(loader: Any, classes: Sequence[str]) -> None:
+    """torchvision's ImageFolder numbers the folders that one site happens to have."""
+    data = loader
+    while hasattr(data, "dataset"):
+        data = data.dataset
+    if not classes or not hasattr(data, "find_classes") or data.target_transform is not None:
+        return
+    places = class_places(classes)
+    for name, label in data.class_to_idx.items():
+        if places.get(composed(name)) != label:
+            raise pbftnet.ConfigError(
+                f"the data set takes {quoted(name)} for class {label}, and the task does not. Give "
+                "it a target_transform to each class's place in the task's `classes`."
+            )
 
 
 def _no_batch() -> pbftnet.ConfigError:
