@@ -10,10 +10,10 @@ import pytest
 from pbftnet_learner.formats.model import encode_model, read_model
 from pbftnet_learner.formats.update import Update
 from pbftnet_learner.geometry import measure
-from tests.scoring.transcript import digest
+from tests.scoring.golden import digest
 
 # Members on different releases must agree too. If this changes, so has the rule or a format.
-EXPECTED = "615a2d1f5f90d047957c92b5298dc04da51decf5ef59650fc1c277c5e11f9ca0"
+EXPECTED = "497dbe86ac37d60232be6ad41249c0453b5224658db10e2ed890d89f976930ee"
 OLD_CPU = {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL"}
 
 
@@ -27,7 +27,7 @@ def test_threads_and_cpu_kernels_change_no_bit_and_torch_stays_unloaded(threads,
     if kernels and platform.machine() != "x86_64":
         pytest.skip("these kernels are x86's")
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.scoring.transcript", "0"],
+        [sys.executable, "-m", "tests.scoring.golden"],
         cwd=Path(__file__).parents[2],
         env=os.environ | kernels | {"OPENBLAS_NUM_THREADS": threads, "OMP_NUM_THREADS": threads},
         text=True,
