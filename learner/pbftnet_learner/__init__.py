@@ -4,12 +4,13 @@ Names are imported on first use, so that committee members never load torch.
 """
 
 lazy from pbftnet_learner.committee.referee import Referee
-lazy from pbftnet_learner.formats.verdict import Outcome
+lazy from pbftnet_learner.rehearsal import Rehearsal, rehearse
 lazy from pbftnet_learner.trainer.blocking import train
 lazy from pbftnet_learner.trainer.flower_app import FlowerLearner
 lazy from pbftnet_learner.trainer.learners import Assignment, Learner
 lazy from pbftnet_learner.trainer.torch_learner import TorchLearner
 lazy from pbftnet_learner.trainer.trainer import Earnings, train_async
+lazy from pbftnet_learner.verdict import Outcome
 lazy from pbftnet_learner.weights import save_weights
 
 __all__ = [
@@ -19,7 +20,9 @@ __all__ = [
     "Learner",
     "Outcome",
     "Referee",
+    "Rehearsal",
     "TorchLearner",
+    "rehearse",
     "save_weights",
     "train",
     "train_async",

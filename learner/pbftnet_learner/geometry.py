@@ -76,31 +76,50 @@ class Layers:
 
 
 @dataclass(frozen=True, eq=False)
+class Landmark:
+    """A vector that the updates are compared with: the model, or the publisher's reference."""
+
+    norm: float
+    cosines: Floats
+    """With each update."""
+    with_model: float
+    """Its own cosine with the model."""
+    sketch: Floats
+
+
+@dataclass(frozen=True, eq=False)
 class Geometry:
+    """The lengths of a round's updates, and their angles."""
+
     parameters: Gram
     buffers: Gram
     layers: Layers
-    along_model: Floats
-    """Each update's inner product with the base model's parameters."""
-    model_norm: float
     sketches: Floats
     """Each update folded into SKETCH_SIZE numbers. That keeps cosines to within about 0.02, so
     a rule can compare across rounds with a state that does not grow with the model."""
-    model_sketch: Floats
+    model: Landmark
+    reference: Landmark | None
 
 
-def measure(base: Model, updates: Sequence[Update]) -> Geometry:
-    products, sketches, squares, along_model = _measure(base, updates, base.parameters)
+def measure(base: Model, updates: Sequence[Update], reference: Update | None = None) -> Geometry:
+    count = len(updates)
+    rows = [*updates] if reference is None else [*updates, reference]
+    products, sketches, squares, along_model = _measure(base, rows, base.parameters)
     buffer_products, *_ = _measure(base, updates, base.buffers)
     sizes = np.array([[base.tensors[name].size] for name in base.parameters], np.float64)
+    whole = Gram(products)
+
+    def landmark(row: int) -> Landmark:
+        cosines = whole.cosines[row]
+        return Landmark(float(whole.norms[row]), cosines[:count], float(cosines[-1]), sketches[row])
+
     return Geometry(
-        parameters=Gram(products[:-1, :-1]),
-        buffers=Gram(buffer_products[:-1, :-1]),
-        layers=Layers(sizes, squares[:, :-1], along_model[:, :-1], squares[:, -1:]),
-        along_model=products[-1, :-1],
-        model_norm=float(root(products[-1, -1])),
-        sketches=sketches[:-1],
-        model_sketch=sketches[-1],
+        parameters=Gram(products[:count, :count]),
+        buffers=Gram(buffer_products[:count, :count]),
+        layers=Layers(sizes, squares[:, :count], along_model[:, :count], squares[:, -1:]),
+        sketches=sketches[:count],
+        model=landmark(-1),
+        reference=None if reference is None else landmark(count),
     )
 
 

@@ -1,7 +1,7 @@
-"""Formulas 8 and 9: buy the updates with the most score for their price, within the budget."""
+"""The knapsack that chooses which updates a round's budget buys."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -12,26 +12,32 @@ _WORK_LIMIT = 100_000
 
 @dataclass(frozen=True)
 class Offer:
+    """An update for sale."""
+
     trainer: str
     bid: int
     score: int
+    weight: int = 1
+    """The trainer's listed weight."""
 
 
-def knapsack(offers: Sequence[Offer], budget: int) -> list[str]:
-    """The trainers who maximise Σ score/bid with Σ bid ≤ budget. Ties go to the earlier name.
+def knapsack(offers: Sequence[Offer], budget: int, value: Callable[[Offer], int]) -> list[str]:
+    """The trainers who maximise Σ value with Σ bid ≤ budget.
+
+    Of equal purchases it takes the cheapest, and then the one with the earlier names.
 
     Dynamic programming over undominated (cost, benefit) pairs, so the unit of money does not
     matter. Pairs that cannot beat the best purchase so far are dropped. Only bids built to be
     hard leave more than the work limit allows; then the most promising pairs are kept.
     """
-    viable = [offer for offer in offers if offer.score > 0 and 0 < offer.bid <= budget]
+    viable = [offer for offer in offers if 0 < offer.bid <= budget and value(offer) > 0]
     if not viable:
         return []
     viable.sort(key=lambda offer: offer.trainer, reverse=True)
-    count, unit = len(viable), max(offer.bid for offer in viable) << 32
+    count, unit = len(viable), sum(offer.bid for offer in viable) + 1
     # Each benefit has a low bit of its own. So a sum names its offers, and no two sums are equal.
     items = [
-        (offer.bid, (offer.score * unit // offer.bid << count) + (1 << index))
+        (offer.bid, (value(offer) * unit - offer.bid << count) + (1 << index))
         for index, offer in enumerate(viable)
     ]
     items.sort(key=lambda item: Fraction(item[1], item[0]), reverse=True)

@@ -5,7 +5,8 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pbftnet_learner.selection import Offer, knapsack
+from pbftnet_learner.rules import Paper, Robust
+from pbftnet_learner.selection import Offer
 
 
 def benefit(offers):
@@ -20,7 +21,7 @@ def benefit(offers):
 )
 def test_the_purchase_is_the_best_that_the_budget_allows(pairs, budget, unit):
     offers = [Offer(str(i), bid * unit, score) for i, (bid, score) in enumerate(pairs)]
-    winners = knapsack(offers, budget * unit)
+    winners = Paper().select(offers, budget * unit, 1)
     bought = [offer for offer in offers if offer.trainer in winners]
     affordable = (
         subset
@@ -34,7 +35,7 @@ def test_the_purchase_is_the_best_that_the_budget_allows(pairs, budget, unit):
 
 def test_ties_go_to_the_earlier_name_in_any_order():
     offers = [Offer(name, 5, 100) for name in "dbca"]
-    assert knapsack(offers, 11) == knapsack(offers[::-1], 11) == ["a", "b"]
+    assert Robust().select(offers, 11, 1) == Robust().select(offers[::-1], 11, 1) == ["a", "b"]
 
 
 def test_256_bids_built_to_be_hard_still_come_close_to_the_bound():
@@ -42,5 +43,5 @@ def test_256_bids_built_to_be_hard_still_come_close_to_the_bound():
     bids = [draw.randrange(10**17, 10**18) for _ in range(256)]
     budget = sum(bids) // 2
     # Each benefit equals its bid, so no purchase can be worth more than the budget.
-    winners = knapsack([Offer(str(i), bid, bid**2) for i, bid in enumerate(bids)], budget)
+    winners = Paper().select([Offer(str(i), bid, bid**2) for i, bid in enumerate(bids)], budget, 1)
     assert budget - budget // 10_000 < sum(bids[int(winner)] for winner in winners) <= budget

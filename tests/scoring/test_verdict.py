@@ -145,5 +145,5 @@ def test_the_state_of_200_trainers_is_under_a_megabyte():
 
 
 def test_a_rule_named_by_a_task_is_never_imported():
-    with pytest.raises(pbftnet.ConfigError, match="choose robust or paper"):
+    with pytest.raises(pbftnet.ConfigError, match="choose robust, fedavg, paper"):
         builtin_rule("os:getcwd")

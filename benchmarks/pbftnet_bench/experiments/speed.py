@@ -18,7 +18,7 @@ from pbftnet_learner.formats.model import read_model
 from pbftnet_learner.formats.update import encode_update, read_update
 from pbftnet_learner.models import build_model
 from pbftnet_learner.rules import Robust
-from pbftnet_learner.selection import Offer, knapsack
+from pbftnet_learner.selection import Offer
 from pbftnet_learner.verdict import ONE, Terms, next_model, reach_verdict
 from pbftnet_learner.weights import encode_weights
 
@@ -81,15 +81,15 @@ def scoring() -> dict[str, float]:
 
 
 def selection() -> dict[str, float]:
-    """256 bids in wei: at random, and with score ∝ bid², which makes it a subset-sum problem."""
+    """256 bids in wei: at random, and with score ∝ bid, which makes it a subset-sum problem."""
     draw = random.Random(0)
     bids = [draw.randrange(10**17, 10**18) for _ in range(256)]
     usual = [Offer(str(i), bid, draw.randrange(ONE)) for i, bid in enumerate(bids)]
-    hard = [Offer(str(i), bid, ONE * bid**2 // 10**36) for i, bid in enumerate(bids)]
+    hard = [Offer(str(i), bid, ONE * bid // 10**18) for i, bid in enumerate(bids)]
     return cpu_milliseconds(
         {
-            "selection_ms": partial(knapsack, usual, sum(bids) // 2),
-            "hard_selection_ms": partial(knapsack, hard, sum(bids) // 2),
+            "selection_ms": partial(Robust().select, usual, sum(bids) // 2, 1),
+            "hard_selection_ms": partial(Robust().select, hard, sum(bids) // 2, 1),
         }
     )
 

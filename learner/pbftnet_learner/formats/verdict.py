@@ -1,38 +1,17 @@
 """The file that a settlement names: the verdict, and what it was reached from."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 import pbftnet_chain
 from pbftnet_chain import Award, ModelStore
 from pbftnet_learner.formats.container import BadFile
-from pbftnet_learner.verdict import ONE, Verdict
+from pbftnet_learner.verdict import ONE, Outcome, Verdict
 
 CHAIN_UNITS = pbftnet_chain.ONE // ONE
 """How many of the contracts' fixed-point units make one of a verdict's."""
 _MAX_BYTES = 1 << 20
-
-
-class Outcome(NamedTuple):
-    """What one round's verdict says of one trainer."""
-
-    round: int
-    score: float | None
-    """From −1 to 1; None if the round was void."""
-    payment: int
-    flagged: bool
-    reason: str
-    """Why the update was flagged or not bought; empty if it was bought."""
-
-    def __str__(self) -> str:
-        if self.score is None:
-            return f"round {self.round} was void: {self.reason}"
-        if self.payment:
-            result = f"bought for {pbftnet_chain.format_amount(self.payment)}"
-        else:
-            result = f"{'flagged' if self.flagged else 'not bought'}: {self.reason}"
-        return f"round {self.round}: score {self.score:.2f}, {result}"
 
 
 class VerdictFile(msgspec.Struct, frozen=True):
@@ -70,13 +49,7 @@ class VerdictFile(msgspec.Struct, frozen=True):
             return None
         if self.void is not None:
             return Outcome(verdict.round, None, 0, False, self.void)
-        return Outcome(
-            verdict.round,
-            verdict.scores[trainer] / ONE,
-            verdict.payments.get(trainer, 0),
-            trainer in verdict.flags,
-            verdict.flags.get(trainer) or verdict.passed_over.get(trainer, ""),
-        )
+        return verdict.outcome(trainer)
 
     def awards(self, rounds: int) -> list[Award]:
         """Formulas 4 and 5: a round adds q·v/R to the task score, with v = (1+r)/(1+R)."""

@@ -1,9 +1,12 @@
-"""Formula 3, the paper's score."""
+"""The paper's score (formula 3) and its choice of winners (formulas 8 and 9)."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from pbftnet_learner.exact import ratio, total
 from pbftnet_learner.rules.interface import Judgement, Rule, Uploads
+from pbftnet_learner.selection import Offer, knapsack
 
 # Squared distances below this share of the squared lengths are rounding errors.
 _ROUNDING = 1e-12
@@ -26,3 +29,8 @@ class Paper(Rule):
             if value > 1
         }
         return Judgement(1 - relative, flags)
+
+    def select(self, offers: Sequence[Offer], budget: int, round: int) -> list[str]:
+        """The most Σ score/bid, which favours a low bid over a good update."""
+        unit = max((offer.bid for offer in offers), default=0) << 32
+        return knapsack(offers, budget, lambda offer: offer.score * unit // offer.bid)

@@ -10,8 +10,8 @@ from typing import Any
 
 import pbftnet
 from pbftnet_chain import ChainKey
-from pbftnet_learner.formats.verdict import Outcome
 from pbftnet_learner.trainer.trainer import Earnings, PathLike, train_async
+from pbftnet_learner.verdict import Outcome
 
 
 class _CallingThread(Executor):

@@ -34,11 +34,12 @@ from pbftnet_chain import (
 )
 from pbftnet_learner.formats.container import BadFile, quoted
 from pbftnet_learner.formats.update import encode_update
-from pbftnet_learner.formats.verdict import Outcome, VerdictFile
+from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.rules import RULES
 from pbftnet_learner.trainer.adapting import as_learner
 from pbftnet_learner.trainer.journal import Entry, Journal, open_journal
 from pbftnet_learner.trainer.learners import Assignment, Learner
+from pbftnet_learner.verdict import Outcome
 from pbftnet_learner.watching import Watch, log, persevere, watch_task
 from pbftnet_learner.weights import read_base
 

@@ -94,7 +94,7 @@ class Hearing:
             self.usual_length = float(np.clip(crowd.min(), remembered / 2, remembered * 2))
         elif len(crowd):
             # With no past either, nobody can be blamed. Clipping limits the harm.
-            model_norm = self._evidence.geometry.model_norm
+            model_norm = self._evidence.geometry.model.norm
             self.usual_length = min(float(crowd.min()), model_norm or np.inf)
             return
         relative = ratio(lengths, self.usual_length)

@@ -29,8 +29,8 @@ class Evidence:
         self.rounds = np.array([record.rounds for record in records])
         self._memory = memory
         self._records = records
-        self._progress = unit(geometry.model_sketch - unpack_floats(memory.first_model))
-        self._last_step = unit(geometry.model_sketch - unpack_floats(memory.last_model))
+        self._progress = unit(geometry.model.sketch - unpack_floats(memory.first_model))
+        self._last_step = unit(geometry.model.sketch - unpack_floats(memory.last_model))
 
     @cached_property
     def with_model(self) -> Floats:
@@ -39,9 +39,7 @@ class Evidence:
         Labels that the model mostly predicts make it more confident, whichever classes they are.
         Wrong labels and reversed gradients make it unlearn.
         """
-        geometry = self.geometry
-        lengths = geometry.parameters.norms * geometry.model_norm
-        return (ratio(geometry.along_model, lengths) + dot(self.directions, self._progress)) / 2
+        return (self.geometry.model.cosines + dot(self.directions, self._progress)) / 2
 
     @cached_property
     def with_own_past(self) -> Floats:

@@ -20,9 +20,11 @@ _HABIT_UPTAKE, _HABIT_UPTAKE_IF_FLAGGED = 0.5, 0.05
 
 
 class Robust(Rule):
+    version = 2
+
     def judge(self, uploads: Uploads, state: bytes) -> Judgement:
         geometry = uploads.geometry
-        memory = Memory.open(state, geometry.model_sketch)
+        memory = Memory.open(state, geometry.model.sketch)
         records = [memory.records.get(trainer, Record()) for trainer in uploads.trainers]
         evidence = Evidence(geometry, memory, records)
         hearing = Hearing(uploads.trainers, evidence, memory)
@@ -53,5 +55,5 @@ class Robust(Rule):
             flags=hearing.flags,
             influence=influence,
             shrink=np.minimum(1, ratio(_CLIP_AT_USUAL_LENGTHS * usual, lengths)),
-            state=memory.next_state(uploads.round, geometry.model_sketch, usual, next_records),
+            state=memory.next_state(uploads.round, geometry.model.sketch, usual, next_records),
         )
