@@ -3,10 +3,10 @@
 import sys
 from importlib import import_module
 
-# Importing eth-account lifts the recursion limit to 100,000, after which a deeply nested reply from
+# Importing web3 lifts the recursion limit to 100,000, after which a deeply nested reply from
 # a server would overflow the C stack instead of raising RecursionError.
 _recursion_limit = sys.getrecursionlimit()
-import_module("eth_account")
+import_module("web3")
 sys.setrecursionlimit(_recursion_limit)
 
 # ruff: noqa: E402

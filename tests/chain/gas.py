@@ -21,7 +21,7 @@ async def measure(url):
 
         async def record(name, call=None, blocks_back=0):
             result = call and await call
-            number = await chain.confirmed_number() - blocks_back
+            number = await chain.heads.confirmed() - blocks_back
             gas[name] = int((await chain.block(hex(number)))["gasUsed"], 16)
             return result
 

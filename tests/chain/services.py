@@ -1,4 +1,4 @@
-"""Real anvil and kubo processes on loopback, and a proxy that spoils the way to a chain."""
+"""Real anvil and kubo processes on loopback."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import aiohttp
 import pytest
-from aiohttp import web
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
@@ -111,69 +109,6 @@ def run_swarm(folder, members, trainers):
             if index < members:
                 listening.append(node.address)
         yield nodes[:members], nodes[members:]
-
-
-class RpcProxy:
-    """Stands at `url` before a chain, and misbehaves as its attributes say."""
-
-    def __init__(self, session, upstream):
-        self.session = session
-        self.upstream = upstream
-        self.url = None
-        self.down = False
-        self.lost_replies = {}
-        """By method: how many replies to drop after the chain has acted."""
-        self.lost_requests = {}
-        self.rate_limited = 0
-        """How many requests to answer with HTTP 429."""
-        self.max_log_blocks = None
-        self.seen = []
-        """The method of every request."""
-
-    async def handle(self, request):
-        call = await request.json()
-        method = call["method"]
-        self.seen.append(method)
-        if self.down or self._spend(self.lost_requests, method):
-            return self._hang_up(request)
-        if self.rate_limited:
-            self.rate_limited -= 1
-            return web.Response(status=429)
-        if method == "eth_getLogs" and self.max_log_blocks:
-            first, last = (int(call["params"][0][end], 16) for end in ("fromBlock", "toBlock"))
-            if last - first >= self.max_log_blocks:
-                error = {"code": -32005, "message": "block range too large"}
-                return web.json_response({"jsonrpc": "2.0", "id": call["id"], "error": error})
-        async with self.session.post(self.upstream, json=call) as response:
-            reply = await response.json()
-        if self._spend(self.lost_replies, method):
-            return self._hang_up(request)
-        return web.json_response(reply)
-
-    def _spend(self, counts, method):
-        counts[method] = counts.get(method, 0) - 1
-        return counts[method] >= 0
-
-    def _hang_up(self, request):
-        if request.transport:
-            request.transport.abort()
-        return web.Response()
-
-
-@contextlib.asynccontextmanager
-async def run_proxy(upstream):
-    async with aiohttp.ClientSession() as session:
-        proxy = RpcProxy(session, upstream)
-        application = web.Application()
-        application.router.add_post("/{path:.*}", proxy.handle)
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
-            proxy.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-            yield proxy
-        finally:
-            await runner.cleanup()
 
 
 async def until(condition, timeout=120):

@@ -40,7 +40,7 @@ async def test_a_member_votes_once_for_a_view_that_it_names(world):
 
     primary = world.committee.members[1]
     assert (await world.meta.view()).view == 5
-    assert await world.meta.contract.read("getPrimaryAddress") == primary.account.lower()
+    assert await world.meta.contract.read("getPrimaryAddress") == primary.account
     assert await world.meta.contract.read("getPrimaryIp") == primary.address
 
 

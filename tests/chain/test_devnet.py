@@ -12,7 +12,7 @@ from pbftnet import ConfigError
 from pbftnet_chain import Role
 from pbftnet_chain.contracts.__main__ import CODE_FORMATS, FOLDER, compile_contract
 from pbftnet_chain.devnet import run_devnet
-from pbftnet_chain.evm.abi import artefact
+from pbftnet_chain.evm.contract import artefact
 from tests.chain.services import until
 from tests.chain.world import open_world
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pbftnet_chain import ONE, Award, Role, TaskSettings, cid_of, to_fixed
-from pbftnet_chain.evm.abi import Contract, artefact
+from pbftnet_chain.evm.contract import Contract, artefact
 from pbftnet_chain.evm.transactions import Transaction
 from pbftnet_chain.stores.cid import split_cid
 from tests.chain.world import TERMS, open_world, refused
@@ -87,9 +87,10 @@ async def test_a_fake_task_mints_neither_reputation_nor_ownership(world):
     (forger,) = await world.accounts(1, Role.PUBLISHER)
     task_code = artefact("Task")
     arguments = (forger.address, 0, TaskSettings(**TERMS).to_fields())
-    code = task_code.code[BLUEPRINT_HEADER_BYTES:] + task_code.entries["constructor"].encode(
-        arguments
+    plain = world.chain.web3.eth.contract(
+        abi=task_code.abi, bytecode=task_code.code[BLUEPRINT_HEADER_BYTES:]
     )
+    code = bytes.fromhex(plain.constructor(*arguments).data_in_transaction[2:])
     fake = (await Transaction(world.chain, forger, None, code, 3000).send()).created
     await Contract(world.chain, "Task", fake).send(forger, "stop")
 

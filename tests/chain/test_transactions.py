@@ -1,7 +1,6 @@
 """The client under lost replies, outages, stuck transactions and reorgs."""
 
 import asyncio
-import itertools
 import logging
 
 import pytest
@@ -20,7 +19,8 @@ from pbftnet_chain import (
 )
 from pbftnet_chain.evm import rpc as rpc_module
 from pbftnet_chain.evm.transactions import Transaction
-from tests.chain.services import run_anvil, run_proxy, until
+from tests.chain.providers import run_proxy
+from tests.chain.services import run_anvil, until
 from tests.chain.world import funded_keys, open_world
 
 SEND = "eth_sendRawTransaction"
@@ -66,6 +66,7 @@ async def pooled(chain):
 async def test_a_transaction_runs_once_whatever_is_lost(proxy, loss, times):
     async with open_chain(ChainSettings(rpc=proxy.url)) as chain:
         pay = await payment(chain)
+        await chain.check_readable()
         setattr(proxy, loss, {SEND: times, "eth_getTransactionReceipt": times})
         assert (await pay.start()).succeeded
         assert await pay.count() == 1
@@ -105,9 +106,9 @@ async def test_an_outage_is_named_without_the_urls_secret(proxy, caplog):
     proxy.down = True
     async with open_chain(settings) as chain:
         with pytest.raises(ChainUnavailable, match="cannot reach the chain at 127") as raised:
-            await chain.confirmed_number()
+            await chain.heads.confirmed()
         proxy.down = False
-        await chain.confirmed_number()
+        await chain.heads.confirmed()
     assert "hunter2" not in f"{raised.value} {caplog.text} {settings!r}"
 
 
@@ -171,17 +172,16 @@ async def test_the_offer_does_not_rise_while_the_chain_makes_no_blocks(anvil):
 
 async def test_a_stuck_transaction_is_bumped_up_to_the_ceiling_and_runs_once(anvil):
     async with open_chain(ChainSettings(rpc=anvil, bump_seconds=0.02, max_fee_gwei=20)) as chain:
-        pay, block, numbers = await payment(chain), chain.block, itertools.count()
-
-        async def passing_it_over(tag):
-            return await block(tag) | {"number": hex(next(numbers))}
-
-        chain.block = passing_it_over
+        pay = await payment(chain)
         await chain.rpc.request("evm_setAutomine", False)
         sending = pay.start()
         first = int((await until(lambda: pooled(chain)))[0]["maxFeePerGas"], 16)
 
         async def bumped():
+            # A block that is too small for it.
+            await chain.rpc.request("evm_setBlockGasLimit", hex(20_000))
+            await chain.rpc.request("evm_mine")
+            await chain.rpc.request("evm_setBlockGasLimit", hex(30_000_000))
             return [t for t in await pooled(chain) if int(t["maxFeePerGas"], 16) >= 17 * 10**9]
 
         assert first < int((await until(bumped))[0]["maxFeePerGas"], 16) <= 20 * 10**9
@@ -214,7 +214,7 @@ async def test_a_settlement_undone_by_a_reorg_is_unseen_and_then_made_once(anvil
         task, _, trainers = await world.task(1)
         await world.upload(task, trainers)
         await world.chain.rpc.request("anvil_mine", 3)
-        world.chain.confirmations = 3
+        world.chain.heads.confirmations = 3
 
         async def is_mined():
             return (await task.status(confirmed=False)).round == 2
@@ -241,7 +241,7 @@ async def test_off_the_devnet_only_finalized_blocks_count(tmp_path):
             sending = pay.start()
             await until(pay.count)
             await chain.rpc.request("anvil_mine", 7, 12)
-            assert await chain.confirmed_number() == 0 and not sending.done()
+            assert await chain.heads.confirmed() == 0 and not sending.done()
             await chain.rpc.request("anvil_mine", 1, 12)
-            assert (await sending).block == await chain.confirmed_number()
+            assert (await sending).block == await chain.heads.confirmed()
             assert await chain.confirmation_seconds() >= 96

@@ -8,7 +8,8 @@ import pytest
 
 import pbftnet
 from pbftnet_chain import Phase, Task
-from tests.chain.services import run_anvil, run_proxy, run_swarm, until
+from tests.chain.providers import run_proxy
+from tests.chain.services import run_anvil, run_swarm, until
 from tests.platform.fragile import STANDSTILL, tombstone
 from tests.platform.sites import Seeker, open_site, reach
 

@@ -11,7 +11,8 @@ import pbftnet_learner
 from pbftnet_chain import ChainKey, Phase, Task, cid_of, open_store
 from pbftnet_chain.stores.stores import ModelStore
 from pbftnet_learner.trainer.journal import Entry, Journal
-from tests.chain.services import run_proxy, until
+from tests.chain.providers import run_proxy
+from tests.chain.services import until
 from tests.platform.sites import WEIGHTS, Seeker, finish, reach
 
 

@@ -10,9 +10,9 @@ from pbftnet import Committee, ConfigError, Member
 from pbftnet_chain.contracts.eip712 import admissions_digest, member_fields
 from pbftnet_chain.contracts.task import Task
 from pbftnet_chain.errors import Reverted
-from pbftnet_chain.evm.abi import Contract, artefact
 from pbftnet_chain.evm.client import Chain, check_chain_id
-from pbftnet_chain.evm.transactions import Receipt, Transaction
+from pbftnet_chain.evm.contract import Contract, create_contract
+from pbftnet_chain.evm.transactions import Receipt
 from pbftnet_chain.keys import ChainKey
 from pbftnet_chain.stores.cid import split_cid
 from pbftnet_chain.task_settings import TaskSettings
@@ -69,11 +69,10 @@ class Meta:
     ) -> Self:
         """`key` only pays. A task with fewer scored rounds or trainers gives no reputation."""
         members = member_fields(committee.members)
-        blueprint = await Transaction(chain, key, None, artefact("Task").code).send(confirm=False)
+        blueprint = await create_contract(chain, key, "Task", confirm=False)
         rules = (grace_days * 86400, min_rounds, min_trainers)
         arguments = (committee.id, committee.epoch, members, blueprint.created, *rules)
-        code = artefact("Meta").code + artefact("Meta").entries["constructor"].encode(arguments)
-        return cls(chain, str((await Transaction(chain, key, None, code).send()).created))
+        return cls(chain, str((await create_contract(chain, key, "Meta", *arguments)).created))
 
     async def check(self) -> None:
         """Raises unless the RPC address serves the right chain, with a meta contract here."""

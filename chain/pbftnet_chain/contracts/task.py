@@ -15,7 +15,7 @@ from pbftnet_chain.contracts.rounds import (
     Upload,
 )
 from pbftnet_chain.errors import Reverted
-from pbftnet_chain.evm.abi import Contract
+from pbftnet_chain.evm.contract import Contract
 from pbftnet_chain.evm.transactions import Receipt
 from pbftnet_chain.keys import ChainKey
 from pbftnet_chain.stores.cid import join_cid, split_cid

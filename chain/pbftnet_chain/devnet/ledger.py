@@ -21,6 +21,7 @@ from eth_typing import Address, BlockNumber, Hash32
 from eth_utils import ValidationError, keccak
 
 from pbftnet_chain.evm.client import DEVNET_CHAIN_ID
+from pbftnet_chain.evm.fees import MAX_TRANSACTION_GAS
 
 GAS_LIMIT = 30_000_000
 BASE_FEE = 10**9
@@ -106,7 +107,8 @@ class Ledger:
         state = self._state(self.head.state_root, self.head.number + 1, self.now(), base_fee=0)
         computation = _rehearse(state, sender, to, value, data)
         # An inner call gets only 63/64 of what is left, and a transfer needs its stipend.
-        return (GAS_LIMIT - computation.get_gas_remaining()) * 17 // 16 + 2300
+        used = GAS_LIMIT - computation.get_gas_remaining()
+        return max(used, min(used * 17 // 16 + 2300, MAX_TRANSACTION_GAS))
 
     def _call(self, block: Block, sender: Address, to: Address, value: int, data: bytes) -> bytes:
         return _rehearse(self.state(block), sender, to, value, data).output
@@ -115,8 +117,8 @@ class Ledger:
         """In geth's words, which clients look for."""
         if transaction.chain_id != DEVNET_CHAIN_ID:
             raise ValidationError("invalid chain id")
-        if transaction.gas > GAS_LIMIT:
-            raise ValidationError("exceeds block gas limit")
+        if transaction.gas > MAX_TRANSACTION_GAS:
+            raise ValidationError(f"transaction gas limit too high (cap: {MAX_TRANSACTION_GAS})")
         nonce = state.get_nonce(transaction.sender)
         if transaction.nonce != nonce:
             raise ValidationError(f"nonce too {'low' if transaction.nonce < nonce else 'high'}")

@@ -6,7 +6,7 @@ timing. Recovering a signer uses public values only, and stays with eth-keys.
 
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
-from eth_keys.backends import NativeECCBackend
+from eth_keys.backends.native.main import NativeECCBackend
 from eth_keys.constants import SECPK1_N
 from eth_keys.datatypes import PrivateKey, PublicKey, Signature
 

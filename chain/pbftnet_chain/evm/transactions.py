@@ -1,221 +1,255 @@
 """Getting one transaction confirmed, through lost replies, rising fees, outages and reorgs.
 
 A transaction is known by the hashes of its signed versions, never by what the node answered when it
-was sent. Every call of the contracts is harmless to repeat, so if its nonce goes to another
-transaction, such as one from a second process with the same key, it simply starts again.
+was sent. It takes a new nonce only once the blocks show that another transaction has used its last,
+such as one from a second process with the same key.
 """
 
 import asyncio
 import logging
 import re
 from dataclasses import dataclass
-from typing import Any
 
+from eth_typing import HexStr
 from eth_utils import keccak
+from web3.exceptions import TransactionNotFound
+from web3.types import LogReceipt
 
-from pbftnet_chain.errors import (
-    ChainError,
-    ChainUnavailable,
-    OutOfFunds,
-    Reverted,
-    RpcError,
-    Unconfirmed,
-)
+from pbftnet_chain.errors import ChainUnavailable, OutOfFunds, Reverted, RpcError, Unconfirmed
 from pbftnet_chain.evm.client import Chain
+from pbftnet_chain.evm.fees import Offer, estimate_gas, outbid
+from pbftnet_chain.evm.journal import Journal, Sent
 from pbftnet_chain.keys import ChainKey
-from pbftnet_chain.units import format_amount, parse_address
+from pbftnet_chain.units import format_amount
 
 SEND_TIMEOUT_S = 3600.0
+# How long a transaction that is out there is followed while every request fails.
+OUTAGE_PATIENCE_S = 300.0
+REFUSAL_PATIENCE_S = 15.0
 MAX_FAILED_RUNS = 3
-# A provider's servers lag behind each other, so a nonce can show as used before its receipt does.
-RECEIPT_POLLS = 5
-# An upload that others overtake may fill two more storage slots than it did in the estimate.
-GAS_MARGIN = 60_000
-# How nodes refuse a transaction that waiting or a higher fee will sort out. No codes are agreed.
+# A transaction in an older block has its receipt on every server.
+MAX_SEARCHED_BLOCKS = 1024
+# How nodes refuse a transaction. No codes are agreed.
 PASSING_REFUSAL = re.compile(r"nonce|underpriced|base ?fee|fee ?too ?low|\bfull|replace", re.I)
 ALREADY_HELD = re.compile(r"\bknown|already", re.I)
+NEVER_VALID = re.compile(r"gas limit|intrinsic gas|configured cap|oversized|chain ?id", re.I)
 
 logger = logging.getLogger("pbftnet_chain.transactions")
 
 
 @dataclass(frozen=True)
 class Receipt:
+    """A transaction in its block. `created` is the address of the contract that it deployed."""
+
     hash: str
     block: int
     block_hash: str
     succeeded: bool
     gas_used: int
     created: str | None
-    logs: list[dict[str, Any]]
+    logs: list[LogReceipt]
+
+
+@dataclass
+class _Bid:
+    """The attempt on one nonce."""
+
+    nonce: int
+    gas: int
+    offer: Offer
+    stands_until: int
+    """The last block in which there is no point in raising the offer."""
+    is_held: bool = False
+    is_delivered: bool = False
+    next_offer_at: float = 0.0
 
 
 class Transaction:
-    def __init__(self, chain: Chain, key: ChainKey, to: str | None, data: bytes, value: int = 0):
+    def __init__(
+        self,
+        chain: Chain,
+        key: ChainKey,
+        to: str | None,
+        data: bytes,
+        value: int = 0,
+        journal: Journal | None = None,
+    ) -> None:
         self._chain = chain
         self._key = key
-        self._target = {"to": to} if to else {}
-        self._data = data
         self._value = value
-        self._hashes: list[str] = []
+        self._fields = {"data": "0x" + data.hex(), "value": hex(value)} | ({"to": to} if to else {})
+        self._journal = journal
+        name = keccak(text=f"{chain.id} {key.address} {sorted(self._fields.items())}").hex()
+        self._sent = journal.entry(name) if journal else Sent()
+        self._bid: _Bid | None = None
+        self._failing_since: float | None = None
 
     async def send(self, *, confirm: bool = True, timeout: float = SEND_TIMEOUT_S) -> Receipt:
         """Without `confirm`, return once it is in a block, which a reorg may yet undo."""
+        await self._chain.check_readable(logs=self._value > 0)
         try:
             async with asyncio.timeout(timeout):
                 return await self._see_through(confirm)
         except TimeoutError:
-            raise Unconfirmed(
-                f"transaction {' or '.join(self._hashes[-3:]) or 'not sent'}: not confirmed within "
-                f"{timeout:g} s. It may yet take effect, so look before you repeat it."
-            ) from None
+            raise self._unconfirmed(f"it was not confirmed within {timeout:g} s.") from None
 
     async def _see_through(self, confirm: bool) -> Receipt:
         failures = 0
         while True:
             try:
                 async with self._chain.account_locks[self._key.address]:
-                    receipt = await self._receipt() or await self._get_mined()
-                if receipt and not receipt.succeeded:
+                    receipt = await self._get_mined()
+                if not receipt.succeeded:
                     # Another transaction came between. The next estimate gives the reason.
-                    self._hashes.remove(receipt.hash)
+                    self._sent.hashes.remove(receipt.hash)
                     if (failures := failures + 1) == MAX_FAILED_RUNS:
                         raise Reverted(f"transaction {receipt.hash} failed in its block")
-                elif receipt and (not confirm or await self._is_confirmed(receipt)):
+                elif not confirm or await self._is_confirmed(receipt):
                     return receipt
-            except ChainUnavailable, RpcError:
-                # Giving up while a version may be in flight would leave the outcome unknown.
-                if not self._hashes:
+                self._failing_since = None
+            except (ChainUnavailable, RpcError) as error:
+                if not self._sent.hashes:
                     raise
+                self._bear(error)
             await asyncio.sleep(self._chain.poll_seconds)
 
-    async def _get_mined(self) -> Receipt | None:
-        """None if another transaction took the nonce."""
-        # Not the pending count: this then replaces whatever an earlier run left stuck.
-        nonce = await self._next_nonce()
-        try:
-            gas = await self._estimate()
-        except Reverted, OutOfFunds:
-            # An earlier version may have been mined a moment ago, and be the cause.
-            if receipt := await self._receipt():
-                return receipt
-            raise
-        loop = asyncio.get_running_loop()
-        fee = tip = 0
-        offered_in = None
-        while True:
-            block = await self._chain.block("latest")
-            # While no blocks come, a higher offer buys nothing, and is paid in full once they do.
-            if block["number"] != offered_in:
-                fee, tip = await self._outbid(block, fee, tip)
-            is_turned_down = await self._broadcast(nonce, gas, fee, tip)
-            offered_in = None if is_turned_down else block["number"]
-            bump_at = loop.time() + self._chain.settings.bump_seconds
-            while True:
-                if receipt := await self._receipt():
-                    return receipt
-                if await self._next_nonce() != nonce:
-                    return await self._late_receipt()
-                if loop.time() >= bump_at:
-                    break
-                await asyncio.sleep(self._chain.poll_seconds)
+    def _bear(self, error: ChainUnavailable | RpcError) -> None:
+        """Giving up while a version may be in flight leaves the outcome unknown, so not at once."""
+        now = asyncio.get_running_loop().time()
+        if self._failing_since is None:
+            self._failing_since = now
+            logger.warning("still following transaction %s, but %s", self._sent.hashes[-1], error)
+        patience = REFUSAL_PATIENCE_S if isinstance(error, RpcError) else OUTAGE_PATIENCE_S
+        if now - self._failing_since >= patience:
+            raise self._unconfirmed(str(error)) from error
 
-    async def _next_nonce(self) -> int:
-        return await self._chain.rpc.quantity(
-            "eth_getTransactionCount", self._key.address, "latest"
+    def _unconfirmed(self, cause: str) -> Unconfirmed:
+        return Unconfirmed(
+            f"transaction {' or '.join(self._sent.hashes[-3:]) or '(not sent)'}: {cause} "
+            "It may yet take effect. Running the same command again does not pay twice."
         )
 
-    async def _estimate(self) -> int:
-        call = {"from": self._key.address, "data": "0x" + self._data.hex()} | self._target
-        try:
-            # On the pending block, this transaction's own earlier version could make it revert.
-            gas = await self._chain.rpc.quantity(
-                "eth_estimateGas", call | {"value": hex(self._value)}, "latest"
+    async def _get_mined(self) -> Receipt:
+        while not (receipt := await self._receipt()):
+            head = await self._chain.heads.latest()
+            # Not the pending count: this then replaces whatever an earlier run left stuck.
+            nonce = await self._chain.rpc.quantity(
+                "eth_getTransactionCount", self._key.address, hex(head)
             )
-        except RpcError:
-            await self._check_balance(self._value + 1)
-            raise
-        return gas + gas // 8 + GAS_MARGIN
+            only_receipt_lags = nonce > self._sent.nonce and await self._is_in_a_block(head)
+            if only_receipt_lags or not await self._offer(nonce, head):
+                self._failing_since = None
+                await asyncio.sleep(self._chain.poll_seconds)
+        self._bid = None
+        return receipt
 
-    async def _outbid(self, block: dict[str, Any], fee: int, tip: int) -> tuple[int, int]:
-        """Today's price, and a quarter above the last offer, since nodes ask for a tenth more."""
-        if "baseFeePerGas" not in block:
-            raise ChainError("this chain has no EIP-1559 fees, so it is too old for the contracts.")
-        tip = max(await self._chain.rpc.quantity("eth_maxPriorityFeePerGas"), tip * 5 // 4 + 1)
-        fee = max(2 * int(block["baseFeePerGas"], 16) + tip, fee * 5 // 4 + 1)
-        ceiling = int(self._chain.settings.max_fee_gwei * 10**9)
-        if fee > ceiling:
-            logger.warning("fees are held at max_fee_gwei, so a transaction may have to wait")
-        return min(fee, ceiling), min(tip, ceiling)
-
-    async def _broadcast(self, nonce: int, gas: int, fee: int, tip: int) -> bool:
-        """True if the node turns it down for now, as when another holds its nonce."""
-        raw = self._key.sign_transaction(
-            {
-                "chainId": self._chain.id,
-                "nonce": nonce,
-                "gas": gas,
-                "maxFeePerGas": fee,
-                "maxPriorityFeePerGas": tip,
-                "value": self._value,
-                "data": self._data,
-                **self._target,
-            }
-        )
-        hash = "0x" + keccak(raw).hex()
-        is_new = hash not in self._hashes
-        if is_new:
-            self._hashes.append(hash)
-        try:
-            await self._chain.rpc.request("eth_sendRawTransaction", "0x" + raw.hex())
-        except RpcError as error:
-            if PASSING_REFUSAL.search(str(error)):
+    async def _is_in_a_block(self, head: int) -> bool:
+        """A missing receipt proves nothing, since the server that is asked may be behind."""
+        sent = self._sent
+        if not sent.hashes:
+            return False
+        for number in range(max(sent.searched, head - MAX_SEARCHED_BLOCKS) + 1, head + 1):
+            if not set(sent.hashes).isdisjoint((await self._chain.block(number))["transactions"]):
                 return True
-            if ALREADY_HELD.search(str(error)):
-                return False
-            # A repeat after a lost reply can be refused for any reason, and an earlier version
-            # can still be mined. Only a first version that is in no block has surely failed.
-            if is_new and len(self._hashes) == 1 and not await self._receipt():
-                self._hashes.clear()
-                await self._check_balance(self._value + gas * fee)
-                raise
-            logger.warning("%s", error)
-        else:
-            if is_new and self._chain.confirmations != 0:
-                logger.info("sent transaction %s; confirming it can take minutes", hash)
+            sent.searched = number
         return False
 
-    async def _check_balance(self, needed: int) -> None:
-        if (held := await self._chain.balance(self._key.address)) < needed:
+    async def _offer(self, nonce: int, head: int) -> bool:
+        """Send a version with this nonce, which is free at `head`, if one is due."""
+        bid, now = self._bid, asyncio.get_running_loop().time()
+        if bid is None or bid.nonce != nonce:
+            bid = self._bid = await self._open_bid(nonce, head)
+        elif now >= bid.next_offer_at and bid.is_delivered and head > bid.stands_until:
+            bid.offer, bid.is_delivered = await outbid(self._chain, bid.offer, head), False
+        self._sent.nonce, self._sent.searched = nonce, head
+        if now < bid.next_offer_at:
+            return False
+        # While no blocks come, a higher offer buys nothing, and is paid in full once they do.
+        bid.stands_until = head if await self._broadcast(bid) else -1
+        bid.is_delivered, bid.next_offer_at = True, now + self._chain.settings.bump_seconds
+        return True
+
+    async def _open_bid(self, nonce: int, head: int) -> _Bid:
+        chain = self._chain
+        held = await chain.balance(self._key.address, head)
+        try:
+            gas = await estimate_gas(chain, self._fields | {"from": self._key.address}, head)
+        except RpcError:
+            self._check_funds(held, self._value + 1)
+            raise
+        offer = await outbid(chain, Offer(), head)
+        self._check_funds(held, self._value + gas * offer.fee)
+        return _Bid(nonce, gas, offer, head)
+
+    def _check_funds(self, held: int, needed: int) -> None:
+        if held < needed:
             raise OutOfFunds(
                 f"{self._key.address} holds {format_amount(held)}, and this transaction needs "
                 f"at least {format_amount(needed)}. Send it some money."
             )
 
+    async def _broadcast(self, bid: _Bid) -> bool:
+        """False if the node turns it down for now, as when another holds its nonce."""
+        raw = self._key.sign_transaction(
+            {
+                "chainId": self._chain.id,
+                "nonce": bid.nonce,
+                "gas": bid.gas,
+                "maxFeePerGas": bid.offer.fee,
+                "maxPriorityFeePerGas": bid.offer.tip,
+                **self._fields,
+            }
+        )
+        hash, hashes = "0x" + keccak(raw).hex(), self._sent.hashes
+        if is_new := hash not in hashes:
+            hashes.append(hash)
+            if self._journal:
+                self._journal.save()
+        try:
+            await self._chain.web3.eth.send_raw_transaction(raw)
+        except RpcError as error:
+            if PASSING_REFUSAL.search(str(error)):
+                return False
+            if not ALREADY_HELD.search(str(error)):
+                self._refused(bid, hash, error)
+                return True
+        if is_new and self._chain.confirmations != 0:
+            logger.info("sent transaction %s; confirming it can take minutes", hash)
+        bid.is_held = True
+        return True
+
+    def _refused(self, bid: _Bid, hash: str, error: RpcError) -> None:
+        if bid.is_held:
+            logger.warning("an earlier offer stands, but %s", error)
+            return
+        # After any other refusal it can still be mined: a provider may have passed it on.
+        if NEVER_VALID.search(str(error)):
+            self._sent.hashes.remove(hash)
+        raise error
+
     async def _receipt(self) -> Receipt | None:
-        for hash in reversed(self._hashes):
-            found = await self._chain.rpc.request("eth_getTransactionReceipt", hash)
-            if found and found["blockNumber"]:
+        for hash in reversed(self._sent.hashes):
+            try:
+                found = await self._chain.web3.eth.get_transaction_receipt(HexStr(hash))
+            except TransactionNotFound:
+                continue
+            # Some rollups give a receipt before the block is sealed.
+            if found["blockNumber"] and any(found["blockHash"] or b""):
+                self._chain.heads.saw(found["blockNumber"])
                 return Receipt(
                     hash=hash,
-                    block=int(found["blockNumber"], 16),
-                    block_hash=found["blockHash"],
-                    succeeded=int(found["status"], 16) == 1,
-                    gas_used=int(found["gasUsed"], 16),
-                    created=found["contractAddress"] and parse_address(found["contractAddress"]),
+                    block=found["blockNumber"],
+                    block_hash=found["blockHash"].to_0x_hex(),
+                    succeeded=found["status"] == 1,
+                    gas_used=found["gasUsed"],
+                    created=found["contractAddress"],
                     logs=found["logs"],
                 )
-        return None
-
-    async def _late_receipt(self) -> Receipt | None:
-        for _ in range(RECEIPT_POLLS):
-            if receipt := await self._receipt():
-                return receipt
-            await asyncio.sleep(self._chain.poll_seconds)
         return None
 
     async def _is_confirmed(self, receipt: Receipt) -> bool:
         if self._chain.confirmations == 0:
             return True
-        if await self._chain.confirmed_number() < receipt.block:
+        if await self._chain.heads.confirmed() < receipt.block:
             return False
-        return bool((await self._chain.block(hex(receipt.block)))["hash"] == receipt.block_hash)
+        return bool((await self._chain.block(receipt.block))["hash"] == receipt.block_hash)
