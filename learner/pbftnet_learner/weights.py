@@ -139,7 +139,7 @@ def _storable(values: NDArray[Any]) -> NDArray[Any]:
 
 def _read_plain(data: bytes) -> Tensors:
     try:
-        entries = dict(safetensors.deserialize(data))
+        entries = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError:
         raise BadFile("the model is not a safetensors file; write it with save_weights") from None
     tensors = {}

@@ -8,6 +8,7 @@ from sklearn.linear_model import SGDClassifier
 from torch import nn
 lazy from flwr import app as flower
 lazy from flwr import client, clientapp, common
+lazy from flwr.clientapp import mod
 
 import pbftnet
 from pbftnet_learner import FlowerLearner
@@ -137,8 +138,8 @@ def test_the_trial_before_joining_leaves_a_client_as_it_was(wrap):
     assert update.change("0") == pytest.approx([1])
 
 
-def message_app(seen):
-    app = clientapp.ClientApp()
+def message_app(seen, mods=None):
+    app = clientapp.ClientApp(mods=mods)
 
     @app.train()
     def train(message, context):
@@ -184,6 +185,13 @@ def test_an_app_finds_its_run_config_where_its_server_would_put_it():
     learner = FlowerLearner(message_app({}), run_config={"lr": 0.5})
     for extra, rate in (({}, 0.5), ({"lr": 0.25}, 0.25)):
         assert update_of(learner, base, **extra).change("0.bias") == pytest.approx([rate] * 2)
+
+
+def test_flowers_own_mods_run():
+    clipping = mod.LocalDpMod(clipping_norm=0.1, sensitivity=0, epsilon=1, delta=0.1)
+    base = published(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    update = update_of(as_learner(message_app({}, [clipping])), base, lr=5.0)
+    assert np.linalg.norm(update.change("0.bias")) == pytest.approx(0.1, rel=1e-3)
 
 
 def test_an_app_that_cannot_train_the_task_is_refused_before_joining():

@@ -86,7 +86,7 @@ class Dataset:
         places = class_places(classes)
         labels, names = torch.arange(self.classes), self.names
         if not names and places and all(map(_is_number, places)):
-            present = torch.cat([self.train.labels, self.test.labels]).unique().tolist()
+            present = {*self.train.labels.tolist(), *self.test.labels.tolist()}
             names = {label: str(label) for label in present}
         are_numbers = all(map(_is_number, names.values()))
         unknown = [name for name in names.values() if name not in places]
@@ -157,7 +157,7 @@ def _npz(path: Path) -> list[_Arrays]:
 def _idx(path: Path) -> NDArray[np.uint8]:
     data = gzip.decompress(path.read_bytes())
     shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
-    return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
 
 
 def _plain_labels(labels: NDArray[Any]) -> NDArray[Any]:

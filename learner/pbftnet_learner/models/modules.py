@@ -16,6 +16,7 @@ from pbftnet_learner.models.roles import (
     LARGEST_WEIGHT,
     Roles,
     is_list,
+    is_mask,
     roles_of_arrays,
 )
 from pbftnet_learner.models.rounding import without_rounding
@@ -38,7 +39,14 @@ class Binding:
     def __init__(self, module: nn.Module, weights: Tensors) -> None:
         self._module = module
         self._weights = weights
-        self._keys = _locate(module, weights)
+        try:
+            self._keys = _locate(module, weights)
+        except Misfit:
+            # Older checkpoints hold masks and position numbers that a module now makes itself.
+            needed = {n: v for n, v in weights.items() if v.dtype.kind == "f" and not is_mask(v)}
+            if is_list(weights) or len(needed) == len(weights):
+                raise
+            self._keys = _locate(module, needed)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The module's own tensors, under the task's names."""
@@ -63,7 +71,8 @@ class Binding:
 
     def read(self) -> Tensors:
         """The task's weights, plus what has changed in the module since `load`."""
-        return {name: self._read(name, tensor) for name, tensor in self.tensors().items()}
+        read = {name: self._read(name, tensor) for name, tensor in self.tensors().items()}
+        return {**self._weights, **read}
 
     def _read(self, name: str, tensor: torch.Tensor) -> NDArray[Any]:
         values = _as_array(tensor)

@@ -32,7 +32,7 @@ def roles_of_arrays(arrays: Tensors) -> Roles:
     roles = Roles(
         buffers={name for name in arrays if name.endswith(_MEANS + _VARIANCES)},
         variances={name for name in arrays if name.endswith(_VARIANCES)},
-        frozen={name for name, values in arrays.items() if _is_mask(values)},
+        frozen={name for name, values in arrays.items() if is_mask(values)},
     )
     if is_list(arrays):
         for mean, variance in _statistics(arrays):
@@ -46,7 +46,7 @@ def is_list(names: Collection[str]) -> bool:
     return set(names) == set(map(str, range(len(names))))
 
 
-def _is_mask(values: NDArray[Any]) -> bool:
+def is_mask(values: NDArray[Any]) -> bool:
     """It has two values at most: one of them is about −inf, or they form a causal triangle."""
     if values.dtype.kind != "f" or not values.size:
         return False

@@ -103,7 +103,7 @@ class TorchLearner(Learner):
 
     def _trained(self) -> set[torch.Tensor]:
         """With no optimizer to ask, whatever needs a gradient may be trained."""
-        parameters = {each for each in self.module.parameters() if each.requires_grad}
+        parameters = set[torch.Tensor](p for p in self.module.parameters() if p.requires_grad)
         groups = [group for each in self._kept.optimizers() for group in each.param_groups]
         optimized = {each for group in groups for each in group["params"]}
         return parameters & optimized or parameters
