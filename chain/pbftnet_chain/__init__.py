@@ -50,11 +50,13 @@ from pbftnet_chain.publishing import publish_task, read_model_file, read_task_fi
 from pbftnet_chain.retrying import retry_forever
 from pbftnet_chain.settings import ChainSettings
 from pbftnet_chain.stores.cid import cid_of
-from pbftnet_chain.stores.stores import ModelStore, store_at
+from pbftnet_chain.stores.locations import store_at
+from pbftnet_chain.stores.stores import MAX_FILE_BYTES, ModelStore
 from pbftnet_chain.task_settings import MAX_TRAINERS, TaskSettings
 from pbftnet_chain.units import ONE, format_amount, parse_address, parse_amount, to_fixed
 
 __all__ = [
+    "MAX_FILE_BYTES",
     "MAX_TRAINERS",
     "ONE",
     "Award",

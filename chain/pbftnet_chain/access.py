@@ -8,7 +8,8 @@ from pbftnet import Config, ConfigError
 from pbftnet_chain.contracts.meta import Meta
 from pbftnet_chain.evm.client import open_chain
 from pbftnet_chain.settings import ChainSettings
-from pbftnet_chain.stores.stores import ModelStore, store_at
+from pbftnet_chain.stores.locations import store_at
+from pbftnet_chain.stores.stores import ModelStore
 
 
 @contextlib.asynccontextmanager

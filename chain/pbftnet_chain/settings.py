@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from pbftnet import Config, ConfigError, validate_table
-from pbftnet_chain.stores.stores import is_ipfs
+from pbftnet_chain.stores.locations import kubo_url
 from pbftnet_chain.units import parse_address
 
 DEFAULT_RPC = "http://127.0.0.1:8545"
@@ -30,6 +30,14 @@ def _check_address(text: str) -> str:
         raise ValueError(str(error)) from None
 
 
+def _check_store(location: str) -> str:
+    try:
+        kubo_url(location)
+    except ConfigError as error:
+        raise ValueError(str(error).rstrip(".")) from None
+    return location
+
+
 def _check_depth(depth: object) -> object:
     if depth not in (None, "finalized") and not (type(depth) is int and depth >= 0):
         raise ValueError('give a number of blocks, or "finalized"')
@@ -40,6 +48,8 @@ Confirmations = int | Literal["finalized"]
 
 
 class ChainSettings(BaseModel):
+    """Where the chain and the store are, and how to use them."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     # A provider's URL often holds a secret.
@@ -49,9 +59,12 @@ class ChainSettings(BaseModel):
     first_block: Annotated[int, Field(ge=0)] = 0
     """Where the search for logs starts."""
     confirmations: Annotated[Confirmations | None, BeforeValidator(_check_depth)] = None
-    """Blocks that must follow one before it is trusted. Unset: "finalized", or 0 on a devnet."""
-    store: Annotated[str, Field(min_length=1)] = "store"
-    """A folder beside the committee file, or the multiaddr of a kubo node's API."""
+    """Blocks that must follow one before it is trusted.
+
+    Unset, it is 0 on a devnet, and elsewhere "finalized" if the provider can serve that.
+    """
+    store: Annotated[str, Field(min_length=1), AfterValidator(_check_store)] = "store"
+    """A folder beside the committee file, or the address of a kubo node's API."""
     public_store: bool = False
     """Whether files may go to an IPFS node on the public network."""
     max_fee_gwei: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 500
@@ -61,9 +74,15 @@ class ChainSettings(BaseModel):
     @classmethod
     def of(cls, config: Config, **changes: object) -> Self:
         settings = cls.parse(config.chain or {}, source=f"{config.path} [chain]", **changes)
-        if is_ipfs(settings.store):
-            return settings
-        return settings.model_copy(update={"store": str(config.folder / settings.store)})
+        folder = config.folder / settings.store
+        if kubo_url(settings.store) is None:
+            return settings.model_copy(update={"store": str(folder)})
+        if (folder / "pins").is_dir():
+            raise ConfigError(
+                f"the store {settings.store} is a kubo node, but its files are in the folder "
+                f"{folder}. Move that folder and name it as `store`, or add its files to the node."
+            )
+        return settings
 
     @classmethod
     def parse(cls, table: Mapping[str, object], *, source: str, **changes: object) -> Self:

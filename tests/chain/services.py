@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ def program(name):
 
 @contextlib.contextmanager
 def running(command, log, ready, env=None):
-    """Gives the match of `ready` in the process's output."""
+    """Gives the process, and the match of `ready` in its output."""
     with log.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
     try:
@@ -35,7 +36,7 @@ def running(command, log, ready, env=None):
         while not (found := re.search(ready, log.read_text())):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.01)
-        yield found
+        yield process, found
     finally:
         process.kill()
         process.wait()
@@ -45,7 +46,8 @@ def running(command, log, ready, env=None):
 def run_anvil(folder, *options):
     """Gives the URL. Without options, it mines each transaction at once and nothing else."""
     command = [program("anvil"), "--host", "127.0.0.1", "--port", "0", "--accounts", "0", *options]
-    with running(command, folder / f"anvil-{secrets.token_hex(4)}.log", r"on (\S+:\d+)\n") as found:
+    log = folder / f"anvil-{secrets.token_hex(4)}.log"
+    with running(command, log, r"on (\S+:\d+)\n") as (_, found):
         yield f"http://{found[1]}"
 
 
@@ -85,10 +87,23 @@ class Kubo:
 
     @contextlib.contextmanager
     def running(self, *options):
-        command = [program("ipfs"), "daemon", *options]
-        with running(command, self.folder / "log", "Daemon is ready", self.env):
-            self.api = (self.folder / "api").read_text().strip()
+        self._command = [program("ipfs"), "daemon", *options]
+        with contextlib.ExitStack() as self._daemon:
+            self.start()
             yield self
+
+    def start(self):
+        daemon = running(self._command, self.folder / "log", "Daemon is ready", self.env)
+        self.process, _ = self._daemon.enter_context(daemon)
+        self.api = (self.folder / "api").read_text().strip()
+
+    def stop(self, how=signal.SIGTERM):
+        """It starts again with the same API port."""
+        config = json.loads((self.folder / "config").read_text())
+        config["Addresses"]["API"] = self.api
+        (self.folder / "config").write_text(json.dumps(config))
+        self.process.send_signal(how)
+        self.process.wait()
 
     @property
     def address(self):

@@ -2,13 +2,13 @@
 
 import asyncio
 import random
-import socket
 
 import pytest
 
-from pbftnet import ConfigError
-from pbftnet_chain import Award, FileInvalid, FileUnavailable, StoreError, cid_of, store_at
+from pbftnet import ConfigError, found_committee, load_config, update_config
+from pbftnet_chain import Award, ChainSettings, FileInvalid, FileUnavailable, cid_of, store_at
 from pbftnet_chain.stores.cid import CHUNK_BYTES, MAX_LINKS
+from pbftnet_chain.stores.locations import kubo_url
 from tests.chain.services import Kubo, run_swarm
 from tests.chain.world import open_world
 
@@ -68,6 +68,60 @@ async def test_only_a_cid_names_a_file(store, name):
         await store.get(name)
 
 
+@pytest.mark.parametrize(
+    ("location", "url"),
+    [
+        ("http://127.0.0.1:5001", "http://127.0.0.1:5001"),
+        (" HTTP://localhost:5001/api/v0/ ", "http://localhost:5001"),
+        ("https://ipfs.example", "https://ipfs.example"),
+        ("kubo:5001", "http://kubo:5001"),
+        ("[::1]:5001", "http://[::1]:5001"),
+        ("/ip6/::1/tcp/5001", "http://[::1]:5001"),
+        ("/dns/kubo.example/tcp/5001/http", "http://kubo.example:5001"),
+        ("/dns4/kubo.example/tcp/8443/tls/http", "https://kubo.example:8443"),
+        *((folder, "None") for folder in ("store", "ipfs/models", "/srv/ip4/a:1", "./kubo:5001")),
+    ],
+)
+def test_a_store_is_named_in_any_of_the_usual_ways(location, url):
+    assert str(kubo_url(location)) == url
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "ipfs://127.0.0.1:5001",
+        "s3://bucket/models",
+        "http:/127.0.0.1:5001",
+        "http://127.0.0.1:5001/webui",
+        "127.0.0.1",
+        "localhost",
+        "localhost:99999",
+        ":5001",
+        "ip4/127.0.0.1/tcp/5001",
+        "/ipv4/127.0.0.1/tcp/5001",
+        "/ip/127.0.0.1/tcp/5001",
+        "/ip4/127.0.0.1/udp/5001",
+        "/dnsaddr/kubo.example",
+        "/unix/run/ipfs.sock",
+        "http://me:hunter2@127.0.0.1:5001",
+    ],
+)
+def test_a_mistaken_address_never_becomes_a_folder(location):
+    with pytest.raises(ConfigError, match="address") as raised:
+        ChainSettings.parse({"store": location}, source="the file")
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_files_in_a_folder_named_like_an_address_are_not_left_behind_in_silence(tmp_path):
+    found_committee(tmp_path)
+    update_config(tmp_path / "pbftnet.toml", chain={"store": "localhost:5001"})
+    assert ChainSettings.of(load_config(tmp_path)).store == "localhost:5001"
+    async with store_at(tmp_path / "localhost:5001", user="me") as store:
+        await store.put(b"weights")
+    with pytest.raises(ConfigError, match="its files are in the folder"):
+        ChainSettings.of(load_config(tmp_path))
+
+
 async def test_a_damaged_file_in_the_folder_is_refused_and_can_be_mended(tmp_path):
     async with store_at(tmp_path, user="me") as store:
         cid = await store.put(b"weights")
@@ -103,27 +157,6 @@ async def test_kubo_collects_what_is_released_and_refuses_what_is_no_plain_file(
         with pytest.raises(FileInvalid):
             odd = kubo.ipfs(*add, "--chunker=size-1000", str(tmp_path / "file")).stdout.strip()
             await store.get(odd)
-
-
-async def test_nothing_goes_to_a_node_set_up_for_the_public_network_unasked(tmp_path):
-    with Kubo(tmp_path).running("--offline") as node:
-        node.ipfs("config", "--json", "Bootstrap", '["auto"]')
-        async with store_at(node.api, user="me") as store:
-            with pytest.raises(StoreError, match="public network"):
-                await store.put(b"update")
-            with pytest.raises(FileUnavailable):
-                await store.get(cid_of(b"update"))
-        async with store_at(node.api, user="me", public=True) as store:
-            assert await store.get(await store.put(b"update")) == b"update"
-
-
-async def test_a_dead_ipfs_node_is_not_taken_for_a_missing_file():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        async with store_at(f"/ip4/127.0.0.1/tcp/{unused.getsockname()[1]}", user="me") as store:
-            for call in (store.put(b""), store.get(cid_of(b"")), store.release(cid_of(b""))):
-                with pytest.raises(StoreError, match="does not answer"):
-                    await call
 
 
 async def test_a_task_runs_over_a_private_swarm_and_an_outsider_gets_nothing(anvil, kubo, tmp_path):

@@ -11,6 +11,7 @@ from pbftnet_chain.devnet.ledger import BASE_FEE, GAS_LIMIT, Block, Ledger
 from pbftnet_chain.evm.client import DEVNET_CHAIN_ID
 
 Json = dict[str, Any]
+MAX_MINED_AT_ONCE = 10_000
 
 
 class Methods:
@@ -36,6 +37,7 @@ class Methods:
             "anvil_setBalance": self.set_balance,
             "evm_increaseTime": self.increase_time,
             "evm_mine": ledger.mine_empty,
+            "anvil_mine": self.mine,
         }
 
     def get_block(self, tag: str, full: bool = False) -> Json | None:
@@ -97,6 +99,10 @@ class Methods:
 
     def set_balance(self, address: str, wei: str) -> None:
         self.ledger.set_balance(to_canonical_address(address), int(wei, 16))
+
+    def mine(self, blocks: int) -> None:
+        for _ in range(min(blocks, MAX_MINED_AT_ONCE)):
+            self.ledger.mine_empty()
 
     def increase_time(self, seconds: int) -> None:
         self.ledger.seconds_ahead += int(seconds)
