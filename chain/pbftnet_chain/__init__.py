@@ -12,11 +12,15 @@ sys.setrecursionlimit(_recursion_limit)
 # ruff: noqa: E402
 from pbftnet_chain.access import discover, open_meta, open_store
 from pbftnet_chain.anchoring import anchor, sign_handover, vet_approval
-from pbftnet_chain.contracts.eip712 import Award, Settlement
-from pbftnet_chain.contracts.meta import ChainView, Meta, ModelRecord, Reputation, Role
+from pbftnet_chain.contracts.eip712 import Award, Fault, Settlement
+from pbftnet_chain.contracts.meta import ChainView, Meta, ModelRecord, Role
+from pbftnet_chain.contracts.refusals import Refusal
+from pbftnet_chain.contracts.reputation import Reputation, reputation_of
 from pbftnet_chain.contracts.rounds import (
     Funds,
+    KeyFile,
     Phase,
+    Reader,
     RoundState,
     RoundStatus,
     SettledRound,
@@ -52,13 +56,14 @@ from pbftnet_chain.settings import ChainSettings
 from pbftnet_chain.stores.cid import cid_of
 from pbftnet_chain.stores.locations import store_at
 from pbftnet_chain.stores.stores import MAX_FILE_BYTES, ModelStore
-from pbftnet_chain.task_settings import MAX_TRAINERS, TaskSettings
+from pbftnet_chain.task_settings import MAX_TRAINERS, RULE_VERSIONS, TaskSettings
 from pbftnet_chain.units import ONE, format_amount, parse_address, parse_amount, to_fixed
 
 __all__ = [
     "MAX_FILE_BYTES",
     "MAX_TRAINERS",
     "ONE",
+    "RULE_VERSIONS",
     "Award",
     "Chain",
     "ChainError",
@@ -66,16 +71,20 @@ __all__ = [
     "ChainSettings",
     "ChainUnavailable",
     "ChainView",
+    "Fault",
     "FileInvalid",
     "FileUnavailable",
     "Funds",
+    "KeyFile",
     "Meta",
     "ModelRecord",
     "ModelStore",
     "OutOfFunds",
     "PasswordNeeded",
     "Phase",
+    "Reader",
     "Receipt",
+    "Refusal",
     "Reputation",
     "Reverted",
     "Role",
@@ -108,6 +117,7 @@ __all__ = [
     "read_model_file",
     "read_task_file",
     "recover",
+    "reputation_of",
     "retry_forever",
     "sign_handover",
     "store_at",

@@ -1,10 +1,14 @@
 """Putting the committee of a committee file on a chain."""
 
 from pbftnet import Config, ConfigError, load_config, update_config
-from pbftnet_chain.contracts.meta import Meta
+from pbftnet_chain.contracts.meta import NOBODY, Meta
+from pbftnet_chain.contracts.succession import carry_over
 from pbftnet_chain.evm.client import Chain, open_chain
+from pbftnet_chain.evm.journal import Journal
 from pbftnet_chain.keys import ChainKey, Loader, create_key, load_member_key, member_key_path
 from pbftnet_chain.settings import ChainSettings
+
+JOURNAL_NAME = "deploy.journal"
 
 
 async def deploy(
@@ -13,26 +17,45 @@ async def deploy(
     rpc: str | None = None,
     store: str | None = None,
     payer: ChainKey | None = None,
+    predecessor: str | None = None,
     **rules: int,
 ) -> Config:
     """Deploy, record it in the committee file, and give the file as it then is.
 
     Members whose node keys are in this folder get chain keys if they have no account; on a devnet
     all members get money. The first of them pays, unless `payer` does. `rules` go to `Meta.deploy`.
+    `predecessor` is a meta contract whose admissions, reputations and rules are carried over.
+    After an interruption, the same call goes on from there, and pays for nothing twice.
     """
     settings = ChainSettings.of(config, rpc=rpc, store=store)
+    journal = Journal(config.folder / JOURNAL_NAME)
     async with open_chain(settings.model_copy(update={"chain_id": None})) as chain:
-        await _refuse_second_deployment(config, chain)
+        earlier = Meta(chain, predecessor) if predecessor else None
+        if earlier is None or earlier.address != settings.meta:
+            await _refuse_second_deployment(config, chain)
+        if earlier is not None:
+            await _refuse_stale_members(config, earlier)
+            rules = await earlier.rules() | rules
         config = _record_accounts(config)
         if payer is None:
             payer = local_member_keys(config)[0]
         if chain.is_devnet:
             for account in {payer.address, *(m.account for m in config.committee.members)} - {""}:
                 await chain.fund(account)
-        meta = await Meta.deploy(chain, payer, config.committee, **rules)
+        meta = await Meta.deploy(
+            chain,
+            payer,
+            config.committee,
+            predecessor=earlier.address if earlier else NOBODY,
+            journal=journal,
+            **rules,
+        )
+        if earlier is not None:
+            await carry_over(meta, earlier, payer, journal)
         recorded = await meta.coordinates()
     given = {name: value for name, value in {"rpc": rpc, "store": store}.items() if value}
     update_config(config.path, chain=given | recorded)
+    journal.discard()
     return load_config(config.path)
 
 
@@ -56,9 +79,21 @@ async def _refuse_second_deployment(config: Config, chain: Chain) -> None:
     if same_devnet and await chain.rpc.request("eth_getCode", settings.meta, "latest") == "0x":
         return
     raise ConfigError(
-        f"this committee is deployed already, at {settings.meta}. To start afresh, without its "
-        f"tasks and reputations, delete `meta` under [chain] in {config.path}."
+        f"this committee is deployed already, at {settings.meta}. To move to this release's "
+        f"contracts, add `--from {settings.meta}`. To start afresh, without its tasks and "
+        f"reputations, delete `meta` under [chain] in {config.path}."
     )
+
+
+async def _refuse_stale_members(config: Config, earlier: Meta) -> None:
+    """The handovers since were signed for the old contract, so the new one could never follow."""
+    await earlier.check()
+    seated = (await earlier.view(confirmed=False)).committee
+    if seated.id == config.committee.id and seated.epoch > config.committee.epoch:
+        raise ConfigError(
+            f"{config.path} has the members of epoch {config.committee.epoch}, but the committee "
+            f"is in epoch {seated.epoch}. Deploy with the committee file of a running member."
+        )
 
 
 def _record_accounts(config: Config) -> Config:

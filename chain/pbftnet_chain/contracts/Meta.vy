@@ -6,12 +6,23 @@
         It holds no money and has no owner.
 """
 
+from . import blobs
+from . import reputation
 from . import shared
+
+initializes: reputation
 
 
 interface Task:
     def getOutcome() -> shared.Outcome: view
-    def getResults(start: uint256) -> DynArray[shared.Result, shared.RESULTS_PAGE]: view
+    def getResults(start: uint256) -> DynArray[shared.Result, shared.PAGE]: view
+    def repayFinisher(member: address, work: uint256): nonpayable
+
+
+interface Predecessor:
+    def isPublisher(account: address) -> bool: view
+    def isTrainer(account: address) -> bool: view
+    def getReputation(trainer: address, publisher: address, alpha: int256) -> shared.Reputation: view
 
 
 struct Member:
@@ -34,6 +45,18 @@ struct TaskEntry:
     # Its place in `openTasks`, from 1; 0 once finished.
     place: uint256
     credited: uint256
+
+
+# How often a publisher has published the same thing, and the task that it made last.
+struct Publications:
+    count: uint256
+    latest: address
+
+
+# An account of the predecessor. With a publisher, only its reputation as that publisher sees it.
+struct Carried:
+    account: address
+    publisher: address
 
 
 event ViewChanged:
@@ -69,25 +92,31 @@ event TaskFinished:
     counted: bool
 
 
-VERSION: public(constant(uint256)) = 1
+VERSION: public(constant(uint256)) = 2
 PUBLISHER: constant(uint256) = 0
 TRAINER: constant(uint256) = 1
 MAX_OPEN_TASKS: constant(uint256) = 1024
+MAX_OPEN_TASKS_EACH: constant(uint256) = 64
+MAX_MEMBER_BYTES: constant(uint256) = 512
 MAX_ADMISSIONS: constant(uint256) = 128
 DAY: constant(uint256) = 86400
-# A tally is (sum of task scores) * TALLY + (number of tasks), so that it takes one slot.
-TALLY: constant(int256) = 2**64
 
 committeeId: public(immutable(bytes32))
-firstBlock: public(immutable(uint256))
+# A time, since on some chains `block.number` counts the blocks of another.
+createdAt: public(immutable(uint256))
 taskBlueprint: public(immutable(address))
 graceSeconds: public(immutable(uint256))
 minRounds: public(immutable(uint256))
 minTrainers: public(immutable(uint256))
+# The meta contract that this one succeeds, if any.
+predecessor: public(immutable(address))
+# The deployer, until it has carried the predecessor's accounts over.
+carrier: public(address)
 
 epoch: public(uint256)
 viewNumber: public(uint256)
-members: DynArray[Member, shared.MAX_MEMBERS]
+# A blob for each. In storage, the largest committee would not fit in one transaction's gas.
+members: DynArray[address, shared.MAX_MEMBERS]
 # A member's bit in a set of voters; 0 for anybody else.
 seats: HashMap[address, uint256]
 # The voters so far, by the digest of a motion.
@@ -95,10 +124,12 @@ ballots: HashMap[bytes32, uint256]
 
 standings: public(HashMap[address, HashMap[uint256, uint256]])
 tasks: public(HashMap[address, TaskEntry])
+finishedAt: public(HashMap[address, uint256])
 openTasks: DynArray[address, MAX_OPEN_TASKS]
-
-totalTally: HashMap[address, int256]
-publisherTally: HashMap[address, HashMap[address, int256]]
+openTaskCounts: HashMap[address, uint256]
+allTasks: HashMap[uint256, address]
+taskCount: public(uint256)
+publications: public(HashMap[address, HashMap[bytes32, Publications]])
 
 
 @deploy
@@ -110,15 +141,20 @@ def __init__(
     grace: uint256,
     rounds: uint256,
     trainers: uint256,
+    earlier: address,
 ):
     assert blueprint.is_contract, "no blueprint"
     assert grace >= DAY and grace <= 365 * DAY, "grace out of range"
     committeeId = committee
-    firstBlock = block.number
+    createdAt = block.timestamp
     taskBlueprint = blueprint
     graceSeconds = grace
     minRounds = rounds
     minTrainers = trainers
+    predecessor = earlier
+    if earlier != empty(address):
+        self.carrier = msg.sender
+    reputation.__init__()
     self._seat(epoch, members)
 
 
@@ -128,19 +164,28 @@ def __init__(
 @external
 @view
 def getCommittee() -> (bytes32, uint256, uint256, DynArray[Member, shared.MAX_MEMBERS]):
-    return committeeId, self.epoch, self.viewNumber, self.members
+    members: DynArray[Member, shared.MAX_MEMBERS] = []
+    for blob: address in self.members:
+        members.append(self._member(blob))
+    return committeeId, self.epoch, self.viewNumber, members
+
+
+@external
+@view
+def isMember(account: address) -> bool:
+    return self.seats[account] != 0
 
 
 @external
 @view
 def getPrimaryAddress() -> address:
-    return self.members[self.viewNumber % len(self.members)].account
+    return self._member(self.members[self.viewNumber % len(self.members)]).account
 
 
 @external
 @view
 def getPrimaryIp() -> String[320]:
-    return self.members[self.viewNumber % len(self.members)].multiaddr
+    return self._member(self.members[self.viewNumber % len(self.members)]).multiaddr
 
 
 @external
@@ -183,8 +228,8 @@ def handOver(
         )
     )
     assert self._is_quorum(self._signers(digest, signatures)), "too few signatures"
-    for i: uint256 in range(len(self.members), bound=shared.MAX_MEMBERS):
-        self.seats[self.members[i].account] = 0
+    for blob: address in self.members:
+        self.seats[self._member(blob).account] = 0
     self._seat(epoch, members)
 
 
@@ -201,6 +246,7 @@ def hasQuorum(epoch: uint256, digest: bytes32, signatures: Bytes[shared.MAX_SIGN
 @internal
 def _seat(epoch: uint256, members: DynArray[Member, shared.MAX_MEMBERS]):
     assert len(members) > 0, "no members"
+    self.members = []
     for i: uint256 in range(len(members), bound=shared.MAX_MEMBERS):
         account: address = members[i].account
         # A bad signature recovers to the zero address, so that must never have a seat.
@@ -208,10 +254,16 @@ def _seat(epoch: uint256, members: DynArray[Member, shared.MAX_MEMBERS]):
         assert self.seats[account] == 0, "members share an account"
         assert i == 0 or members[i - 1].id < members[i].id, "members out of order"
         self.seats[account] = 1 << i
-    self.members = members
+        self.members.append(raw_create(concat(blobs.ECHO, blobs.ECHO, abi_encode(members[i]))))
     self.epoch = epoch
     self.viewNumber = 0
     log EpochStarted(epoch=epoch)
+
+
+@internal
+@view
+def _member(blob: address) -> Member:
+    return abi_decode(raw_call(blob, b"", max_outsize=MAX_MEMBER_BYTES, is_static_call=True), Member)
 
 
 @internal
@@ -297,10 +349,36 @@ def voteAdmissions(
         if admission.standing != self.standings[admission.account][admission.role]:
             continue
         if self._carries(keccak256(abi_encode(epoch, admission)), voters):
-            self.standings[admission.account][admission.role] = admission.standing + 1
-            log StandingChanged(
-                account=admission.account, role=admission.role, admitted=admission.standing % 2 == 0
-            )
+            self._advance_standing(admission.account, admission.role)
+
+
+@external
+def carryOver(entries: DynArray[Carried, MAX_ADMISSIONS], isLast: bool):
+    """
+    @notice Copy admissions and reputations from the predecessor. The deployer only says which.
+    @dev A copy, since whoever are the predecessor's members can go on changing what it says.
+    """
+    assert msg.sender == self.carrier, "not carrying over"
+    earlier: Predecessor = Predecessor(predecessor)
+    for entry: Carried in entries:
+        account: address = entry.account
+        reputation._carry(
+            account, entry.publisher, staticcall earlier.getReputation(account, entry.publisher, 0)
+        )
+        if entry.publisher != empty(address):
+            continue
+        if self.standings[account][PUBLISHER] == 0 and staticcall earlier.isPublisher(account):
+            self._advance_standing(account, PUBLISHER)
+        if self.standings[account][TRAINER] == 0 and staticcall earlier.isTrainer(account):
+            self._advance_standing(account, TRAINER)
+    if isLast:
+        self.carrier = empty(address)
+
+
+@internal
+def _advance_standing(account: address, role: uint256):
+    self.standings[account][role] += 1
+    log StandingChanged(account=account, role=role, admitted=self._is_admitted(account, role))
 
 
 @external
@@ -326,21 +404,52 @@ def _is_admitted(account: address, role: uint256) -> bool:
 
 @external
 @payable
-def addTaskAddress(settings: shared.Settings, salt: bytes32) -> address:
+def addTaskAddress(
+    settings: shared.Settings,
+    trainers: DynArray[uint256, shared.MAX_TRAINERS],
+    description: Bytes[blobs.MAX_BYTES],
+    identity: bytes32,
+    serial: uint256,
+) -> address:
     """
     @notice Create a task, with the money sent as its escrow.
-    @dev The address follows from the publisher, the settings and `salt`. So sending this twice
-         cannot pay twice, and no reorganisation puts another task at the same address.
+    @param trainers Who may join, in rising order: address << 64 | weight. Empty for anyone admitted.
+    @param description What only members and trainers read, such as the rule's name.
+    @param identity The publisher's name for what it publishes.
+    @param serial How often it has published that before. So sending this twice cannot pay twice.
+    @dev The address follows from all of these, so no reorganisation puts another task there.
     """
     assert self._is_admitted(msg.sender, PUBLISHER), "not an admitted publisher"
+    assert serial == self.publications[msg.sender][identity].count, "already published"
     assert len(self.openTasks) < MAX_OPEN_TASKS, "too many open tasks"
+    assert self.openTaskCounts[msg.sender] < MAX_OPEN_TASKS_EACH, "too many open tasks of this publisher"
+    salt: bytes32 = keccak256(abi_encode(msg.sender, identity, serial))
+    blob: address = raw_create(concat(blobs.ECHO, blobs.ECHO, description), salt=salt)
     task: address = create_from_blueprint(
-        taskBlueprint, msg.sender, graceSeconds, settings, value=msg.value, salt=salt
+        taskBlueprint, msg.sender, graceSeconds, settings, trainers, blob, value=msg.value, salt=salt
     )
+    self.publications[msg.sender][identity] = Publications(count=serial + 1, latest=task)
+    self.openTaskCounts[msg.sender] += 1
     self.openTasks.append(task)
-    self.tasks[task] = TaskEntry(publisher=msg.sender, place=len(self.openTasks), credited=0)
+    self.tasks[task].publisher = msg.sender
+    self.tasks[task].place = len(self.openTasks)
+    self.allTasks[self.taskCount] = task
+    self.taskCount += 1
     log TaskAdded(task=task, publisher=msg.sender)
     return task
+
+
+@external
+@view
+def getTasks(start: uint256) -> DynArray[address, shared.PAGE]:
+    """
+    @notice A page of all the tasks that there have been, oldest first.
+    """
+    page: DynArray[address, shared.PAGE] = []
+    end: uint256 = min(start + shared.PAGE, self.taskCount)
+    for i: uint256 in range(min(start, end), end, bound=shared.PAGE):
+        page.append(self.allTasks[i])
+    return page
 
 
 @external
@@ -364,6 +473,7 @@ def finishTask(task: address):
     @notice Add an ended task's scores to its trainers' reputations, and take it off the open list.
             Anyone may call this. It takes one call for every 128 trainers.
     """
+    gasAtStart: uint256 = msg.gas
     entry: TaskEntry = self.tasks[task]
     assert entry.publisher != empty(address), "not a task"
     assert entry.place != 0, "already finished"
@@ -371,24 +481,24 @@ def finishTask(task: address):
     assert outcome.ended, "the task has not ended"
 
     counted: bool = outcome.scoredRounds >= minRounds and outcome.scoredTrainers >= minTrainers
+    results: DynArray[shared.Result, shared.PAGE] = []
     if counted:
-        results: DynArray[shared.Result, shared.RESULTS_PAGE] = staticcall Task(task).getResults(
-            entry.credited
-        )
+        results = staticcall Task(task).getResults(entry.credited)
         for result: shared.Result in results:
-            if result.scored:
-                self.totalTally[result.trainer] += result.score * TALLY + 1
-                self.publisherTally[result.trainer][entry.publisher] += result.score * TALLY + 1
+            reputation._credit(entry.publisher, result)
         self.tasks[task].credited = entry.credited + len(results)
-        if entry.credited + len(results) < outcome.participants:
-            return
 
-    last: address = self.openTasks.pop()
-    if last != task:
-        self.openTasks[entry.place - 1] = last
-        self.tasks[last].place = entry.place
-    self.tasks[task].place = 0
-    log TaskFinished(task=task, counted=counted)
+    if not counted or entry.credited + len(results) == outcome.participants:
+        last: address = self.openTasks.pop()
+        if last != task:
+            self.openTasks[entry.place - 1] = last
+            self.tasks[last].place = entry.place
+        self.tasks[task].place = 0
+        self.finishedAt[task] = block.timestamp
+        self.openTaskCounts[entry.publisher] -= 1
+        log TaskFinished(task=task, counted=counted)
+    if self.seats[msg.sender] != 0:
+        extcall Task(task).repayFinisher(msg.sender, gasAtStart - msg.gas)
 
 
 # Reputation
@@ -398,26 +508,14 @@ def finishTask(task: address):
 @view
 def getReputation(trainer: address, publisher: address, alpha: int256) -> shared.Reputation:
     """
-    @notice The paper's formulas 1, 6 and 7: the mean task score with this publisher, the mean with
-            all others, and their mix by `alpha`.
+    @notice Reputation with this publisher, with all others, and their mix by `alpha`.
     """
     assert alpha >= 0 and alpha <= shared.ONE, "alpha out of range"
-    own: int256 = self.publisherTally[trainer][publisher]
-    direct: int256 = self._mean(own)
-    indirect: int256 = self._mean(self.totalTally[trainer] - own)
+    direct: int256 = 0
+    indirect: int256 = 0
+    direct, indirect = reputation._read(trainer, publisher, predecessor != empty(address))
     return shared.Reputation(
         direct=direct,
         indirect=indirect,
         combined=(alpha * direct + (shared.ONE - alpha) * indirect) // shared.ONE,
     )
-
-
-@internal
-@pure
-def _mean(tally: int256) -> int256:
-    # The shift is arithmetic, so it rounds down and a negative sum comes out whole.
-    total: int256 = tally >> 64
-    count: int256 = tally - total * TALLY
-    if count == 0:
-        return 0
-    return total // count

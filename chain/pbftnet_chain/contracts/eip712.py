@@ -3,29 +3,54 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import eth_abi
 from eth_utils import keccak
 
 from pbftnet import ConfigError, Member
+from pbftnet_chain.contracts.reputation import WHOLE_ROUND, to_hundredths
 from pbftnet_chain.stores.cid import split_cid
+from pbftnet_chain.units import ONE, parse_address
 
 DOMAIN_TYPE = "EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
 SETTLEMENT_TYPE = (
     "Settlement(uint256 epoch,uint256 round,bytes32 uploads,bytes32 previousModel,bytes32 model,"
-    "bytes32 verdict,bytes32 awards)"
+    "bytes32 plainModel,bytes32 verdict,bytes32 awards)"
 )
 MAX_MULTIADDR_BYTES = 320
+MAX_PAYMENT = 2**80 - 1
 NO_CID = (0, bytes(32))
 
 
+class Fault(IntEnum):
+    """What a round proves against a trainer. Each loses it a whole round, with every publisher."""
+
+    NONE = 0
+    PROVEN = 1
+    """A malformed or copied file."""
+    WITHHELD = 2
+    """If the publisher left under 1,800 s to publish it, this counts only with that publisher."""
+
+
 class Award(NamedTuple):
+    """What one round gives one trainer."""
+
     trainer: str
     score: int
-    """Added to the trainer's task score: fixed point, from −ONE to ONE."""
+    """In fixed point, from −ONE to ONE. A gain counts with every publisher, and a loss without a
+    fault only with this task's."""
     payment: int = 0
     """Wei, at most its bid."""
+    fault: Fault = Fault.NONE
+
+    def packed(self) -> int:
+        """As the contract takes it. One word, to save gas."""
+        if not (abs(self.score) <= ONE and 0 <= self.payment <= MAX_PAYMENT):
+            raise ConfigError(f"the score or the payment of {self} is out of range.")
+        level = to_hundredths(self.score) + WHOLE_ROUND
+        return int(self.trainer, 16) << 96 | self.payment << 16 | Fault(self.fault) << 8 | level
 
 
 @dataclass(frozen=True)
@@ -39,19 +64,18 @@ class Settlement:
     uploads_digest: bytes
     previous_model: str
     model: str
+    plain_model: str
     verdict: str | None = None
     awards: tuple[Award, ...] = ()
 
     @property
-    def verdict_fields(self) -> tuple[int, bytes]:
-        return split_cid(self.verdict) if self.verdict else NO_CID
+    def cid_fields(self) -> tuple[tuple[int, bytes], ...]:
+        verdict = split_cid(self.verdict) if self.verdict else NO_CID
+        return split_cid(self.model), split_cid(self.plain_model), verdict
 
     def digest(self) -> bytes:
         """What to pass to `ChainKey.sign` and `recover`."""
-        cids = (split_cid(self.previous_model), split_cid(self.model), self.verdict_fields)
-        awards = bytes(32)
-        for award in self.awards:
-            awards = _hash("(bytes32,address,int256,uint256)", (awards, *award))
+        cids = (split_cid(self.previous_model), *self.cid_fields)
         return _typed_digest(
             self.chain_id,
             self.task,
@@ -60,7 +84,7 @@ class Settlement:
             self.round,
             self.uploads_digest,
             *(_hash("(uint8,bytes32)", cid) for cid in cids),
-            awards,
+            _hash("uint256[]", [award.packed() for award in self.awards]),
         )
 
 
@@ -95,7 +119,7 @@ def member_fields(members: Iterable[Member]) -> list[tuple[int, str, bytes, str]
                 f"member {id} has no account on the chain. Its operator makes one with "
                 f"`pbftnet account new keys/node-{id}.chain.json`; give it as `account`."
             )
-    return fields
+    return [(id, parse_address(account), key, multiaddr) for id, account, key, multiaddr in fields]
 
 
 def _hash(abi_type: str, value: object) -> bytes:

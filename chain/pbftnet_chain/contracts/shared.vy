@@ -8,7 +8,11 @@ ONE: constant(int256) = 10**9
 MAX_MEMBERS: constant(uint256) = 64
 SIGNATURE_BYTES: constant(uint256) = 65
 MAX_SIGNATURES_BYTES: constant(uint256) = MAX_MEMBERS * SIGNATURE_BYTES
-RESULTS_PAGE: constant(uint256) = 128
+MAX_TRAINERS: constant(uint256) = 256
+# Lists without a limit are read this many items at a time.
+PAGE: constant(uint256) = 128
+# Scores add up in hundredths of a round.
+WHOLE_ROUND: constant(uint256) = 100
 
 RAW: constant(uint8) = 85
 DAG_PB: constant(uint8) = 112
@@ -23,6 +27,8 @@ struct Cid:
 struct Settings:
     rounds: uint256
     budget: uint256
+    # The most that members get back for their gas in a round.
+    fee: uint256
     bidCap: uint256
     firstRoster: uint256
     uploadSeconds: uint256
@@ -31,8 +37,7 @@ struct Settings:
     reputationThreshold: int256
     alpha: int256
     initialModel: Cid
-    rule: Bytes[64]
-    extra: Bytes[1024]
+    plainModel: Cid
 
 
 struct Reputation:
@@ -41,10 +46,12 @@ struct Reputation:
     combined: int256
 
 
+# A trainer's scores in one task: two sums in hundredths of a round, and a number of rounds.
 struct Result:
     trainer: address
-    scored: bool
-    score: int256
+    gained: uint256
+    lost: uint256
+    faults: uint256
 
 
 struct Outcome:
