@@ -1,6 +1,8 @@
 """A deployed meta contract whose members are only keys, so that a test can play every part."""
 
+import asyncio
 import contextlib
+import re
 import secrets
 
 import pytest
@@ -29,7 +31,19 @@ def make_members(keys, first_id=0):
 
 
 def refused(reason):
-    return pytest.raises(Reverted, match=reason)
+    return pytest.raises(Reverted, match=re.escape(reason))
+
+
+async def send_dearly(binding, key, *call):
+    """At 10,000 gwei, as a member would who wants the task's fees to go to a block's builder."""
+    chain, contract = binding.contract.chain, binding.contract
+    nonce = int(await chain.rpc.request("eth_getTransactionCount", key.address, "latest"), 16)
+    fields = {"to": contract.address, "data": contract.calldata(*call), "gas": 1_000_000}
+    fields |= {"maxFeePerGas": 10**13, "maxPriorityFeePerGas": 10**13}
+    raw = key.sign_transaction(fields | {"chainId": chain.id, "nonce": nonce})
+    hash = await chain.rpc.request("eth_sendRawTransaction", "0x" + raw.hex())
+    while not await chain.rpc.request("eth_getTransactionReceipt", hash):
+        await asyncio.sleep(chain.poll_seconds)
 
 
 class World:
@@ -54,7 +68,7 @@ class World:
         if isinstance(trainers, int):
             trainers = await self.accounts(trainers, Role.TRAINER)
         settings = TaskSettings(**TERMS | {"first_roster": len(trainers) or 1} | terms)
-        task = await self.meta.publish(publisher, settings)
+        task = await self.meta.publish(publisher, settings, label=secrets.token_hex())
         for trainer in trainers:
             await task.join(trainer)
         return task, publisher, trainers
@@ -65,10 +79,14 @@ class World:
             await task.upload(trainer, round, cid_of(f"{round} {trainer.address}".encode()), bid)
 
     async def propose(self, task, awards=()):
+        """A settlement with a new model, if it pays for one."""
         status = await task.status(confirmed=False)
+        name = f"model {status.round} of {task.address}"
+        is_bought = any(award.payment for award in awards)
         return status.settlement(
             epoch=status.epoch,
-            model=cid_of(f"model {status.round} of {task.address}".encode()),
+            model=cid_of(f"sealed {name}".encode()) if is_bought else None,
+            plain_model=cid_of(name.encode()) if is_bought else None,
             verdict=cid_of(f"verdict {status.round}".encode()),
             awards=awards,
         )

@@ -1,4 +1,4 @@
-"""Measures each call's gas on anvil. `python -m tests.chain.gas` prints the table in the docs."""
+"""Each call's gas on anvil. `python -m tests.contracts.gas` prints the table in the docs."""
 
 import asyncio
 import tempfile
@@ -9,9 +9,9 @@ from pbftnet_chain.contracts.eip712 import handover_digest, view_digest
 from tests.chain.services import run_anvil
 from tests.chain.world import make_members, open_world
 
-# Few zero bytes in amounts, and negative scores, make the dearest calldata.
+# Few zero bytes make the dearest calldata, and gains the dearest `finishTask`.
 BID = 123_456_789_123_456_789
-SCORE = -123_456_789
+SCORE = 123_456_789
 
 
 async def measure(url):
@@ -45,39 +45,35 @@ async def measure(url):
 
         terms = {"rounds": 9, "budget": 256 * BID, "bid_cap": BID, "first_roster": 20}
         task, _, _ = await record("`addTaskAddress`", world.task([], publisher, **terms))
-        await task.join(trainers[0])
+        await record("`enrol`", task.enrol(trainers[0]))
+        await record("`join`, after `enrol`", task.join(trainers[0]))
         for trainer in reversed(trainers[1:]):
             await record("`join`", task.join(trainer))
-        for round in ("first round", "later round"):
-            await world.upload(task, trainers[1:], BID)
-            await record(
-                f"`uploadLocalModel`, {round}",
-                task.upload(trainers[0], (await task.status()).round, cid_of(round.encode()), BID),
+        for count, name in [(19, "a member's first"), (20, "later")]:
+            call = task.post_keys(world.members[0], cid_of(name.encode()), count)
+            await record(f"`postKeys`, {name}", call)
+        await record("`expectReference`", task.expect_reference(publisher))
+        for round, name in enumerate(["first round", "later round"], 1):
+            cid = cid_of(name.encode())
+            call = task.upload_reference(
+                publisher, round, cid, {"accuracy": 0.8123, "loss": 0.4321}
             )
-            await settle(f"`settleRound`, 20 trainers, {round}", task, trainers)
+            await record(f"`uploadReference`, {name}", call)
+            await world.upload(task, trainers[1:], BID)
+            await record(f"`uploadLocalModel`, {name}", task.upload(trainers[0], round, cid, BID))
+            await settle(f"`settleRound`, 20 trainers, {name}", task, trainers)
         await record("`leave`", task.leave(trainers[0]))
-        (newcomer,) = await world.accounts(1, Role.TRAINER)
-        await task.join(newcomer)
-        for present in (trainers[4:], [newcomer, *trainers[4:]]):
-            await world.upload(task, present, BID)
+        for _ in range(2):
+            await world.upload(task, trainers[3:], BID)
             await world.pass_time(3600)
-            await settle("`settleRound`, 17 trainers, as 3 absent ones drop off", task, present)
-        await world.pass_time(3600)
-        await record("`settleRound`, no uploads", world.settle(task))
-
-        fresh = await world.accounts(20, Role.TRAINER)
-        for trainer in fresh:
-            await task.join(trainer)
-        await world.pass_time(3600)
-        await world.settle(task)
-        await world.upload(task, fresh, BID)
-        await settle("`settleRound`, 20 newcomers, after an empty round", task, fresh)
+            await settle(
+                "`settleRound`, 17 trainers, as 2 absent ones drop off", task, trainers[3:]
+            )
         await record("`claim`", task.claim(trainers[0]))
         await record("`stop`", task.stop(publisher))
         await world.pass_time(3600)
-        await world.settle(task)
+        await record("`finishTask`, 20 trainers", meta.finish_task(world.members[0], task.address))
         await record("`refund`", task.refund(publisher))
-        await record("`finishTask`, 41 trainers", meta.finish_task(publisher, task.address))
 
         members = (*world.committee.members[1:], *make_members([publisher], first_id=4))
         consents = [

@@ -7,13 +7,15 @@ import pytest
 from eth_account.messages import encode_typed_data
 from eth_utils import keccak
 
-from pbftnet_chain import ONE, Award, ChainKey, Phase, Settlement, cid_of, recover
+from pbftnet import ConfigError
+from pbftnet_chain import ONE, Award, ChainKey, Fault, Refusal, Settlement, cid_of, recover
 from pbftnet_chain.contracts.eip712 import handover_digest
 from pbftnet_chain.stores.cid import split_cid
 from tests.chain.world import refused
 
 CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 OTHER = cid_of(b"other")
+HALF = ONE // 2
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ async def closed(world):
     """A task with three uploads at a bid of 400, and a fair settlement for it."""
     task, _, trainers = await world.task()
     await world.upload(task, trainers, bid=400)
-    return task, trainers, await world.propose(task, [Award(trainers[0].address, 5, 400)])
+    return task, trainers, await world.propose(task, [Award(trainers[0].address, HALF, 400)])
 
 
 def mirrored(signature):
@@ -57,11 +59,13 @@ async def test_signatures_bind_every_part_of_a_settlement(world, closed):
         {"uploads_digest": bytes(32)},
         {"previous_model": OTHER},
         {"model": OTHER},
+        {"plain_model": OTHER},
         {"verdict": None},
         {"awards": ()},
-        {"awards": (Award(trainers[1].address, 5, 400),)},
-        {"awards": (Award(trainers[0].address, 6, 400),)},
-        {"awards": (Award(trainers[0].address, 5, 399),)},
+        {"awards": (Award(trainers[1].address, HALF, 400),)},
+        {"awards": (Award(trainers[0].address, ONE, 400),)},
+        {"awards": (Award(trainers[0].address, HALF, 399),)},
+        {"awards": (Award(trainers[0].address, HALF, 400, Fault.PROVEN),)},
     ]:
         with refused("not a member's"):
             await task.settle(trainers[0], settlement, world.sign(replace(settlement, **change)))
@@ -90,7 +94,7 @@ async def test_a_settlement_sent_again_changes_nothing(world, closed):
 
     assert receipts[1:] == [None] * 3
     assert await task.history() == [
-        (1, receipts[0].block, settlement.model, settlement.verdict, 400)
+        (1, receipts[0].block, settlement.model, settlement.verdict, 400, settlement.plain_model)
     ]
     assert (await task.account(trainers[0].address)).claimable == 400
 
@@ -103,8 +107,6 @@ async def test_even_a_quorum_cannot_overpay(world, closed):
         ("over the budget", [Award(a, 0, 400), Award(b, 0, 400), Award(c, 0, 201)]),
         ("two awards", [Award(a, 0, 400), Award(a, 0, 400)]),
         ("without an upload", [Award(world.members[0].address, 0, 0)]),
-        ("score out of range", [Award(a, ONE + 1)]),
-        ("score out of range", [Award(a, -ONE - 1)]),
     ]:
         with refused(reason):
             await world.settle(task, awards)
@@ -118,35 +120,60 @@ async def test_even_a_quorum_cannot_overpay(world, closed):
         await world.settle(task, [Award(b, 0, 400)])
 
 
-async def test_an_empty_round_settles_and_records_no_model(world):
-    task, _, _ = await world.task(1, rounds=1)
-    await world.pass_time(3600)
-    settlement = (await task.status()).settlement(epoch=0)
+@pytest.mark.parametrize(
+    ("bits", "reason"), [(201, "score out of range"), (3 << 8, "unknown fault")]
+)
+async def test_an_award_cannot_spill_into_other_fields(world, closed, monkeypatch, bits, reason):
+    task, (trainer, *_), _ = closed
+    with pytest.raises(ConfigError, match="out of range"):
+        await world.settle(task, [Award(trainer.address, ONE + 1)])
+    monkeypatch.setattr(Award, "packed", lambda award: int(award.trainer, 16) << 96 | bits)
+    with refused(reason):
+        await world.settle(task, [Award(trainer.address, 0)])
+
+
+async def test_even_a_quorum_cannot_give_the_publisher_a_model_for_nothing(world, closed):
+    task, trainers, settlement = closed
+    unpaid = replace(settlement, awards=(Award(trainers[0].address, ONE),))
+    with refused(Refusal.UNPAID_MODEL):
+        await task.settle(trainers[0], unpaid, world.sign(unpaid))
+
+
+async def test_a_round_can_pay_its_verdict_and_keep_the_old_model(world, closed):
+    task, (trainer, *_), fair = closed
+    settlement = (await task.status()).settlement(epoch=0, awards=fair.awards)
     await task.settle(world.members[0], settlement, world.sign(settlement))
 
     status = await task.status()
-    assert (status.phase, status.verdict) == (Phase.ENDED, None)
-    assert status.model == task.settings.initial_model
-    assert await world.meta.model_records(status.model) == []
+    assert (status.round, status.model, status.verdict) == (2, task.settings.initial_model, None)
+    assert await task.claim(trainer) == 400
+    assert await world.meta.model_records(status.plain_model) == []
 
 
 async def test_the_status_names_each_model_and_verdict_as_settled(world):
-    task, _, trainers = await world.task(1)
-    large = cid_of(bytes(300_000))
-    for model, verdict in [(large, OTHER), (None, None), (OTHER, large)]:
+    task, publisher, trainers = await world.task(1)
+    large, plain = cid_of(bytes(300_000)), cid_of(bytes(400_000))
+    for cids in [(large, OTHER, OTHER), (None, None, None), (OTHER, plain, large)]:
         await world.upload(task, trainers)
-        settlement = (await task.status()).settlement(epoch=0, model=model, verdict=verdict)
-        await task.settle(world.members[0], settlement, world.sign(settlement))
+        named = dict(zip(("model", "plain_model", "verdict"), cids, strict=True))
+        awards = [Award(trainers[0].address, 0, 1)]
+        settlement = (await task.status()).settlement(epoch=0, awards=awards, **named)
+        receipt = await task.settle(world.members[0], settlement, world.sign(settlement))
         status = await task.status()
-        assert (status.model, status.verdict) == (model or large, verdict)
+        assert (status.model, status.plain_model) == (cids[0] or large, cids[1] or OTHER)
+        assert status.verdict == cids[2]
+    records = await world.meta.model_records(plain)
+    assert records == [(publisher.address, task.address, 3, receipt.block)]
+    assert await world.meta.model_records(large) == []
 
 
 def test_the_digest_is_what_a_wallet_computes_by_eip_712():
     key = ChainKey.generate()
-    settlement = Settlement(10, key.address, 2, 3, b"u" * 32, OTHER, OTHER, OTHER)
+    settlement = Settlement(10, key.address, 2, 3, b"u" * 32, OTHER, OTHER, OTHER, OTHER)
     cid = keccak(eth_abi.encode(["uint8", "bytes32"], split_cid(OTHER)))
     message = {"epoch": 2, "round": 3, "uploads": b"u" * 32}
-    message |= {"previousModel": cid, "model": cid, "verdict": cid, "awards": bytes(32)}
+    message |= {"previousModel": cid, "model": cid, "plainModel": cid, "verdict": cid}
+    message["awards"] = keccak(eth_abi.encode(["uint256[]"], [[]]))
     fields = [
         {"name": k, "type": "uint256" if v in (2, 3) else "bytes32"} for k, v in message.items()
     ]
