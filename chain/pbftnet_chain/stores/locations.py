@@ -13,12 +13,13 @@ from pbftnet_chain.stores.stores import ModelStore
 lazy from pbftnet_chain.stores.kubo import KuboStore
 
 HOST = r"(?P<host>[\w.-]+|\[[0-9a-f:.]+\])"
+PORT = r"(?P<port>\d{1,5})"
 ADDRESSES = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"/(ip[46]|dns[46]?)/(?P<host>[\w.:-]+)/tcp/(?P<port>\d{1,5})(/(?P<scheme>(tls/)?https?))?/?",
-        rf"(?P<scheme>https?)://{HOST}(:(?P<port>\d{1, 5}))?(/api/v0)?/?",
-        rf"{HOST}:(?P<port>\d{1, 5})/?",
+        rf"/(ip[46]|dns[46]?)/(?P<host>[\w.:-]+)/tcp/{PORT}(/(?P<scheme>(tls/)?https?))?/?",
+        rf"(?P<scheme>https?)://{HOST}(:{PORT})?(/api/v0)?/?",
+        rf"{HOST}:{PORT}/?",
     )
 ]
 MEANT_AS_ADDRESS = re.compile(
