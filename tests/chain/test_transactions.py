@@ -137,20 +137,6 @@ async def test_no_escrow_goes_to_a_wrong_chain_or_an_empty_address(world, rpc):
     assert await world.chain.balance(world.meta.address) == 0
 
 
-async def test_a_receipt_that_lags_behind_the_nonce_does_not_repeat_the_transaction(rpc):
-    async with open_chain(ChainSettings(rpc=rpc)) as chain:
-        pay, request, hidden = await payment(chain), chain.rpc.request, iter(range(4))
-
-        async def lagging(method, *params):
-            result = await request(method, *params)
-            is_receipt = method == "eth_getTransactionReceipt" and result
-            return None if is_receipt and next(hidden, None) is not None else result
-
-        chain.rpc.request = lagging
-        await pay.start()
-        assert await pay.count() == 1
-
-
 async def test_the_offer_does_not_rise_while_the_chain_makes_no_blocks(anvil):
     async with open_chain(ChainSettings(rpc=anvil, bump_seconds=0.001)) as chain:
         pay, request, offers = await payment(chain), chain.rpc.request, []

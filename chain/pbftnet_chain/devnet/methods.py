@@ -44,6 +44,11 @@ class Methods:
         if self._number(tag) > self.ledger.head.number:
             return None
         block = self._block(tag)
+        held = [block.mined.transaction] if block.mined else []
+        transactions = [
+            {"hash": encode_hex(t.hash), "from": encode_hex(t.sender), "nonce": hex(t.nonce)}
+            for t in held
+        ]
         return {
             "number": hex(block.number),
             "hash": encode_hex(block.hash),
@@ -53,7 +58,7 @@ class Methods:
             "baseFeePerGas": hex(BASE_FEE),
             "gasLimit": hex(GAS_LIMIT),
             "gasUsed": hex(block.mined.gas_used if block.mined else 0),
-            "transactions": [encode_hex(block.mined.transaction.hash)] if block.mined else [],
+            "transactions": transactions if full else [each["hash"] for each in transactions],
         }
 
     def get_balance(self, address: str, tag: str = "latest") -> str:

@@ -64,11 +64,11 @@ class Chain:
         confirmed = await self._time_of(await self.heads.confirmed())
         return await self._time_of(await self.heads.latest()) - confirmed
 
-    async def block(self, which: int | str) -> dict[str, Any]:
+    async def block(self, which: int | str, *, full: bool = False) -> dict[str, Any]:
         """As the node gives it. web3 would refuse the long `extraData` of some chains' blocks."""
         tag = hex(which) if isinstance(which, int) else which
         async for _ in self.while_lagging():
-            if block := await self.rpc.request("eth_getBlockByNumber", tag, False):
+            if block := await self.rpc.request("eth_getBlockByNumber", tag, full):
                 return dict(block)
         raise ChainUnavailable(f"the chain at {self.rpc.host} has no block {which} yet.")
 

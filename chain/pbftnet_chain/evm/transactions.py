@@ -19,6 +19,7 @@ from pbftnet_chain.errors import ChainUnavailable, OutOfFunds, Reverted, RpcErro
 from pbftnet_chain.evm.client import Chain
 from pbftnet_chain.evm.fees import Offer, estimate_gas, outbid
 from pbftnet_chain.evm.journal import Journal, Sent
+from pbftnet_chain.evm.rpc import MAX_LAG_S
 from pbftnet_chain.keys import ChainKey
 from pbftnet_chain.units import format_amount
 
@@ -27,8 +28,7 @@ SEND_TIMEOUT_S = 3600.0
 OUTAGE_PATIENCE_S = 300.0
 REFUSAL_PATIENCE_S = 15.0
 MAX_FAILED_RUNS = 3
-# A transaction in an older block has its receipt on every server.
-MAX_SEARCHED_BLOCKS = 1024
+MAX_SEARCHED_BLOCKS = 64
 # How nodes refuse a transaction. No codes are agreed.
 PASSING_REFUSAL = re.compile(r"nonce|underpriced|base ?fee|fee ?too ?low|\bfull|replace", re.I)
 ALREADY_HELD = re.compile(r"\bknown|already", re.I)
@@ -82,6 +82,9 @@ class Transaction:
         name = keccak(text=f"{chain.id} {key.address} {sorted(self._fields.items())}").hex()
         self._sent = journal.entry(name) if journal else Sent()
         self._bid: _Bid | None = None
+        self._seen_in: int | None = None
+        """The block that used the nonce."""
+        self._missed_since: float | None = None
         self._failing_since: float | None = None
 
     async def send(self, *, confirm: bool = True, timeout: float = SEND_TIMEOUT_S) -> Receipt:
@@ -102,6 +105,7 @@ class Transaction:
                 if not receipt.succeeded:
                     # Another transaction came between. The next estimate gives the reason.
                     self._sent.hashes.remove(receipt.hash)
+                    self._seen_in = receipt.block
                     if (failures := failures + 1) == MAX_FAILED_RUNS:
                         raise Reverted(f"transaction {receipt.hash} failed in its block")
                 elif not confirm or await self._is_confirmed(receipt):
@@ -136,23 +140,32 @@ class Transaction:
             nonce = await self._chain.rpc.quantity(
                 "eth_getTransactionCount", self._key.address, hex(head)
             )
-            only_receipt_lags = nonce > self._sent.nonce and await self._is_in_a_block(head)
-            if only_receipt_lags or not await self._offer(nonce, head):
+            is_used = self._sent.hashes and nonce > self._sent.nonce
+            if (is_used and not await self._is_displaced(head)) or not await self._offer(
+                nonce, head
+            ):
                 self._failing_since = None
                 await asyncio.sleep(self._chain.poll_seconds)
         self._bid = None
         return receipt
 
-    async def _is_in_a_block(self, head: int) -> bool:
-        """A missing receipt proves nothing, since the server that is asked may be behind."""
-        sent = self._sent
-        if not sent.hashes:
-            return False
-        for number in range(max(sent.searched, head - MAX_SEARCHED_BLOCKS) + 1, head + 1):
-            if not set(sent.hashes).isdisjoint((await self._chain.block(number))["transactions"]):
-                return True
-            sent.searched = number
-        return False
+    async def _is_displaced(self, head: int) -> bool:
+        """Whether it was another transaction that used the nonce.
+
+        A missing receipt proves nothing: the server that is asked for it may be behind.
+        """
+        sent, mine = self._sent, (self._key.address.lower(), self._sent.nonce)
+        unsearched = range(max(sent.searched, head - MAX_SEARCHED_BLOCKS) + 1, head + 1)
+        for number in [self._seen_in] if self._seen_in else unsearched:
+            for found in (await self._chain.block(number, full=True))["transactions"]:
+                if (found["from"].lower(), int(found.get("nonce", "-1"), 16)) == mine:
+                    self._seen_in = number
+                    return found["hash"] not in sent.hashes
+            sent.searched, self._seen_in = number, None
+        # It went in a block that was not searched, whose receipts every server will have in time.
+        now = asyncio.get_running_loop().time()
+        self._missed_since = self._missed_since or now
+        return now - self._missed_since > MAX_LAG_S
 
     async def _offer(self, nonce: int, head: int) -> bool:
         """Send a version with this nonce, which is free at `head`, if one is due."""
@@ -162,6 +175,7 @@ class Transaction:
         elif now >= bid.next_offer_at and bid.is_delivered and head > bid.stands_until:
             bid.offer, bid.is_delivered = await outbid(self._chain, bid.offer, head), False
         self._sent.nonce, self._sent.searched = nonce, head
+        self._seen_in = self._missed_since = None
         if now < bid.next_offer_at:
             return False
         # While no blocks come, a higher offer buys nothing, and is paid in full once they do.
