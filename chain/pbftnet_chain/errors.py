@@ -11,6 +11,10 @@ class ChainUnavailable(ChainError):
     """The RPC address does not answer. It is worth trying again."""
 
 
+class NotConfirmedYet(ChainUnavailable):
+    """The contract is newer than the last confirmed block."""
+
+
 class RpcError(ChainError):
     """The chain's node answered with an error."""
 

@@ -15,7 +15,7 @@ from web3.exceptions import BadFunctionCallOutput, MismatchedABI
 from web3.types import LogReceipt
 
 from pbftnet import ConfigError
-from pbftnet_chain.errors import ChainUnavailable
+from pbftnet_chain.errors import NotConfirmedYet
 from pbftnet_chain.evm.client import Chain, check_chain_id
 from pbftnet_chain.evm.journal import Journal
 from pbftnet_chain.evm.transactions import Receipt, Transaction
@@ -121,7 +121,7 @@ class Contract:
         except BadFunctionCallOutput:
             await self._check_code()
             if await self.chain.rpc.request("eth_getCode", self.address, hex(block)) == "0x":
-                raise ChainUnavailable(
+                raise NotConfirmedYet(
                     f"the contract {self.address} is not confirmed yet."
                 ) from None
             raise self.impostor() from None

@@ -35,6 +35,11 @@ class RoleName(StrEnum):
     trainer = "trainer"
 
 
+ReputationRule = Annotated[
+    int | None, typer.Option(min=1, help="For a task to give reputation. Default: 3.")
+]
+
+
 def devnet(
     port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8545,
     host: Annotated[str, typer.Option(help="Whoever reaches it can mint money.")] = "127.0.0.1",
@@ -60,28 +65,40 @@ def deploy(
         typer.Option(help="Recorded in the committee file; put a secret one in $PBFTNET_RPC."),
     ] = None,
     store: Annotated[
-        str | None, typer.Option(help="A folder, or a kubo API such as /ip4/127.0.0.1/tcp/5001.")
+        str | None, typer.Option(help="A folder, or a kubo API such as http://127.0.0.1:5001.")
     ] = None,
     key: Annotated[Path | None, typer.Option(help="Who pays, if not a member.")] = None,
+    predecessor: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="OLD_META",
+            help="Take over this meta contract's admissions, reputations and rules.",
+        ),
+    ] = None,
     grace_days: Annotated[
-        int, typer.Option(min=1, max=365, help="Until an unsettled round may be refunded.")
-    ] = 14,
-    min_rounds: Annotated[int, typer.Option(min=1, help="For a task to give reputation.")] = 3,
-    min_trainers: Annotated[int, typer.Option(min=1, help="For a task to give reputation.")] = 3,
+        int | None,
+        typer.Option(min=1, max=365, help="Until a stalled task may be ended. Default: 14."),
+    ] = None,
+    min_rounds: ReputationRule = None,
+    min_trainers: ReputationRule = None,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Put the committee's contracts on the chain, and record them in the committee file."""
+    """Put the committee's contracts on the chain, and record them in the committee file.
+
+    After an interruption, run it again: it goes on from there, and pays for nothing twice.
+    """
     show_progress()
+    rules = {"grace_days": grace_days, "min_rounds": min_rounds, "min_trainers": min_trainers}
     deployed = asyncio.run(
         pbftnet_chain.deploy(
             load_config(config),
             rpc=rpc,
             store=store,
             payer=unlock(key) if key else None,
-            grace_days=grace_days,
-            min_rounds=min_rounds,
-            min_trainers=min_trainers,
+            predecessor=predecessor,
+            **{name: value for name, value in rules.items() if value is not None},
         )
     )
     settings = ChainSettings.of(deployed)
@@ -122,6 +139,7 @@ def admit(
     keys = [unlock(path) for path in key] if key else local_member_keys(load_config(config), unlock)
 
     async def vote(meta: Meta) -> dict[str, bool]:
+        await meta.check_current()
         admitted = await meta.admit(keys, Role[role.name.upper()], accounts, remove=remove)
         if meta.chain.is_devnet and not remove:
             for account in admitted:
@@ -149,7 +167,8 @@ def claim(
 
     async def claim_all(meta: Meta) -> dict[str, int]:
         tasks = [await meta.task(a) for a in ([task] if task else await meta.all_tasks())]
-        return {t.address: paid for t in tasks if (paid := await t.claim(trainer, recipient))}
+        owing = [t for t in tasks if (await t.account(trainer.address, confirmed=False)).claimable]
+        return {t.address: paid for t in owing if (paid := await t.claim(trainer, recipient))}
 
     paid = with_meta(config, claim_all)
     lines = [f"Claimed {format_amount(wei)} from {address}." for address, wei in paid.items()]
@@ -164,11 +183,11 @@ def reputation(
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a trainer's reputation, from −1 to 1. It changes when a task finishes."""
+    """Show a trainer's reputation, from −1 to 1. It changes as tasks finish, and fades."""
     trainer = parse_address(trainer)
     if publisher is None:
         overall = with_meta(config, lambda meta: meta.reputation(trainer)).indirect
-        report(as_json, {"overall": overall}, f"Mean score over all tasks: {overall:.4f}")
+        report(as_json, {"overall": overall}, f"Reputation with all publishers: {overall:.4f}")
         return
     viewer = parse_address(publisher)
     parts = with_meta(config, lambda meta: meta.reputation(trainer, viewer, alpha))._asdict()

@@ -6,14 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
+from pbftnet import ConfigError
 from pbftnet_chain import (
     Meta,
     Phase,
+    Refusal,
+    Reverted,
     RoundStatus,
+    Task,
     format_amount,
     open_store,
     parse_address,
-    publish_task,
     read_task_file,
 )
 from pbftnet_cli.chain.options import (
@@ -25,6 +28,7 @@ from pbftnet_cli.chain.options import (
     with_meta,
 )
 from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
+lazy import pbftnet_learner
 
 app = typer.Typer(help="Publish and follow learning tasks.")
 
@@ -33,28 +37,42 @@ app = typer.Typer(help="Publish and follow learning tasks.")
 def publish(
     file: Annotated[Path, typer.Argument(help="The task file, in TOML.")],
     key: KeyOption,
+    label: Annotated[
+        str, typer.Option(help="Any text. It lets the same file run as a second task at once.")
+    ] = "",
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Publish a task, and pay rounds × budget into its escrow."""
+    """Publish a task, and pay its budget and fees into escrow.
+
+    While that task runs, the same command names it again and pays nothing.
+    """
     settings, weights = read_task_file(file)
     publisher = unlock(key)
 
-    async def run(meta: Meta) -> str:
+    async def run(meta: Meta) -> Task:
         async with open_store(meta.chain.settings, user=publisher.address) as store:
-            return (await publish_task(meta, store, publisher, settings, weights)).address
+            return await pbftnet_learner.publish(
+                meta, store, publisher, settings, weights, label=label
+            )
 
-    address = with_meta(config, run)
+    task = with_meta(config, run)
+    terms = task.settings
+    fees = terms.escrow - terms.rounds * terms.budget
     report(
         as_json,
-        {"task": address, "escrow": settings.escrow, "initial_model": settings.initial_model},
-        f"Published {address}, with {format_amount(settings.escrow)} in escrow.",
+        {"task": task.address, "escrow": terms.escrow, "fees": fees}
+        | {"initial_model": terms.initial_model, "plain_model": terms.plain_model},
+        f"Published {task.address}, with {format_amount(terms.escrow)} in escrow.",
+        f"Up to {format_amount(fees)} of that repays members' gas. What is not spent comes back.",
     )
 
 
 @app.command("list")
 def list_tasks(
-    finished: Annotated[bool, typer.Option("--all", help="Finished tasks too.")] = False,
+    finished: Annotated[
+        bool, typer.Option("--all", help="Finished tasks too, and those of earlier contracts.")
+    ] = False,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
@@ -65,8 +83,8 @@ def list_tasks(
         for address in await (meta.all_tasks() if finished else meta.open_tasks()):
             task = await meta.task(address)
             status, budget = await task.status(), task.settings.budget
-            rows.append(summarise(status) | {"publisher": task.publisher, "budget": budget})
-            lines.append(f"{address}  {format_amount(budget)} a round  {describe(status)}")
+            rows.append(summarise(task, status) | {"budget": budget})
+            lines.append(f"{address}  {format_amount(budget)} a round  {describe(task, status)}")
         report(as_json, {"tasks": rows}, *lines or ["There are no tasks to list."])
 
     with_meta(config, run)
@@ -84,16 +102,15 @@ def show(
         settings = dict(found.settings)
         report(
             as_json,
-            summarise(state)
+            summarise(found, state)
             | {
-                "publisher": found.publisher,
                 "settings": settings,
                 "funds": funds._asdict(),
                 "roster": state.roster,
                 "uploads": [upload._asdict() for upload in state.uploads],
                 "settled": [settled._asdict() for settled in history],
             },
-            f"{found.address}, published by {found.publisher}: {describe(state)}",
+            f"{found.address}, published by {found.publisher}: {describe(found, state)}",
             f"Roster: {len(state.roster)} trainers. Model: {state.model}",
             "Money: " + ", ".join(f"{k} {format_amount(v)}" for k, v in funds._asdict().items()),
             *(f"  {k} = {json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()),
@@ -108,16 +125,18 @@ def show(
 
 @app.command()
 def stop(task: TaskArgument, key: KeyOption, config: ConfigOption = DEFAULT_CONFIG) -> None:
-    """End a task once its open round is settled."""
-    publisher = unlock(key)
+    """End a task once its open round is settled. Anyone may end one whose round is overdue."""
+    stopper = unlock(key)
 
-    async def run(meta: Meta) -> RoundStatus:
+    async def run(meta: Meta) -> tuple[Task, RoundStatus]:
         found = await meta.task(task)
-        await found.stop(publisher)
-        return await found.status()
+        await found.stop(stopper)
+        return found, await found.status(confirmed=False)
 
-    status = with_meta(config, run)
+    found, status = with_meta(config, run)
     when = "has ended" if status.phase is Phase.ENDED else f"ends after round {status.last_round}"
+    if status.phase is not Phase.ENDED and found.version < Task.version:
+        when += ", or once that is overdue by the grace period"
     print(f"The task {when}. `pbftnet task refund` then returns what was not spent.")
 
 
@@ -133,7 +152,16 @@ def refund(
     publisher, recipient = unlock(key), to and parse_address(to)
 
     async def run(meta: Meta) -> int:
-        return await (await meta.task(task)).refund(publisher, recipient)
+        found = await meta.task(task)
+        try:
+            return await found.refund(publisher, recipient)
+        except Reverted as refusal:
+            if refusal.reason != Refusal.TASK_NOT_ENDED:
+                raise
+        raise ConfigError(
+            f"the task has not ended: {describe(found, await found.status(confirmed=False))}. "
+            f"`pbftnet task stop {found.address}` ends it once that round is settled, or overdue."
+        )
 
     wei = with_meta(config, run)
     report(as_json, {"refunded": wei}, f"Refunded {format_amount(wei)}.")
@@ -151,16 +179,20 @@ def leave(task: TaskArgument, key: KeyOption, config: ConfigOption = DEFAULT_CON
     print(f"{trainer.address} is off the roster.")
 
 
-def summarise(status: RoundStatus) -> dict[str, Any]:
-    names = ("task", "round", "last_round", "closes_at", "model", "verdict")
-    return {name: getattr(status, name) for name in names} | {"phase": status.phase.name.lower()}
+def summarise(task: Task, status: RoundStatus) -> dict[str, Any]:
+    names = ("task", "round", "last_round", "closes_at", "model", "plain_model", "verdict")
+    return {name: getattr(status, name) for name in names} | {
+        "phase": status.phase.name.lower(),
+        "publisher": task.publisher,
+        "version": task.version,
+    }
 
 
-def describe(status: RoundStatus) -> str:
+def describe(task: Task, status: RoundStatus) -> str:
     round = f"round {status.round} of {status.last_round}"
     return {
         Phase.WAITING: f"{round} waits for trainers",
         Phase.UPLOADING: f"{round} takes uploads for {status.closes_at - status.time} s more",
         Phase.CLOSED: f"{round} is being settled, with {status.upload_count} uploads",
         Phase.ENDED: f"ended after {status.last_round} rounds",
-    }[status.phase]
+    }[status.phase] + ("" if task.version == Task.version else ", on the contracts of pbftnet 0.1")
