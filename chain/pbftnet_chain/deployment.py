@@ -31,6 +31,9 @@ async def deploy(
     journal = Journal(config.folder / JOURNAL_NAME)
     async with open_chain(settings.model_copy(update={"chain_id": None})) as chain:
         earlier = Meta(chain, predecessor) if predecessor else None
+        if earlier is not None and await _has_moved(chain, earlier):
+            journal.discard()
+            return config
         if earlier is None or earlier.address != settings.meta:
             await _refuse_second_deployment(config, chain)
         if earlier is not None:
@@ -70,6 +73,14 @@ def local_member_keys(config: Config, load: Loader = ChainKey.load) -> list[Chai
     return [load_member_key(config, id, load) for id in ids]
 
 
+async def _has_moved(chain: Chain, earlier: Meta) -> bool:
+    """Whether the contract that the committee file names is the successor of `earlier`."""
+    if chain.settings.meta is None:
+        return False
+    predecessor = (await Meta(chain, chain.settings.meta).origin()).predecessor
+    return predecessor is not None and predecessor.address == earlier.address
+
+
 async def _refuse_second_deployment(config: Config, chain: Chain) -> None:
     """Only a devnet's contract may be replaced, and only once the devnet has lost it."""
     settings = chain.settings
@@ -79,9 +90,9 @@ async def _refuse_second_deployment(config: Config, chain: Chain) -> None:
     if same_devnet and await chain.rpc.request("eth_getCode", settings.meta, "latest") == "0x":
         return
     raise ConfigError(
-        f"this committee is deployed already, at {settings.meta}. To move to this release's "
-        f"contracts, add `--from {settings.meta}`. To start afresh, without its tasks and "
-        f"reputations, delete `meta` under [chain] in {config.path}."
+        f"this committee is deployed already, at {settings.meta}. If pbftnet 0.1 did that, move "
+        f"to the new contracts with `--from {settings.meta}`. To start afresh, without its tasks "
+        f"and reputations, delete `meta` under [chain] in {config.path}."
     )
 
 

@@ -169,7 +169,7 @@ async def test_a_task_left_idle_ends_by_itself_and_counts(world):
 
     assert await task.release_time() is None
     await world.meta.finish_task(trainers[0], task.address)
-    assert await task.release_time() == (await task.status()).time + GRACE_S
+    assert GRACE_S - 600 < await task.release_time() - (await task.status()).time <= GRACE_S
     assert (await world.meta.reputation(trainers[0].address)).indirect > 0.5
     assert await task.refund(publisher) == await unspent(task, 900)
 

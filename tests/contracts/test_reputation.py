@@ -25,8 +25,8 @@ HALF_LIFE_S = 60 * 86400
 
 
 @pytest.fixture
-async def world(rpc):
-    async with open_world(rpc, min_rounds=1, min_trainers=2) as world:
+async def world(anvil):
+    async with open_world(anvil, min_rounds=1, min_trainers=2) as world:
         yield world
 
 

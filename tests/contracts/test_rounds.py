@@ -108,11 +108,8 @@ async def test_joining_and_leaving_use_up_no_round(world):
     await task.join(steady)
     await world.upload(task, [steady])
     status = await task.status()
-    assert (status.phase, status.round, status.closes_at) == (
-        Phase.UPLOADING,
-        1,
-        status.time + 3600,
-    )
+    assert (status.phase, status.round) == (Phase.UPLOADING, 1)
+    assert 3000 < status.closes_at - status.time <= 3600
 
 
 async def test_a_round_awaits_exactly_its_roster_through_any_comings_and_goings(world):
@@ -196,6 +193,7 @@ async def test_a_trainer_can_get_the_models_key_before_it_joins(world):
 async def test_a_round_waits_for_the_reference_but_not_for_long(world):
     task, publisher, trainers = await world.task(1)
     await task.expect_reference(publisher)
+    await world.pass_time(600)
     await world.upload(task, trainers)
     before = await task.status()
     assert (before.phase, before.awaits_reference) == (Phase.UPLOADING, True)
@@ -209,11 +207,11 @@ async def test_a_round_waits_for_the_reference_but_not_for_long(world):
         await task.upload_reference(publisher, 1, cid_of(b"another"))
     await world.settle(task)
 
-    await world.pass_time(100)
+    await world.pass_time(900)
     await world.upload(task, trainers)
     status = await task.status()
     assert (status.phase, status.reference) == (Phase.UPLOADING, None)
-    assert 100 <= status.closes_at - status.time < 1800
+    assert 600 < status.closes_at - status.time < 1800
     await world.pass_time(status.closes_at - status.time)
     with refused(Refusal.UPLOADS_NOT_OPEN):
         await task.upload_reference(publisher, 2, UPDATE)

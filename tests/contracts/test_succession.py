@@ -217,6 +217,7 @@ async def test_an_interrupted_deployment_goes_on_and_pays_for_nothing_twice(path
 
     config = await deploy(load_config(path), predecessor=first.meta.address)
 
+    assert (await deploy(config, predecessor=first.meta.address)).chain == config.chain
     assert await count("latest") == start + 3
     assert [file.name for file in path.parent.glob("*journal*")] == []
     async with open_meta(config) as meta:

@@ -226,18 +226,12 @@ class Meta:
             )
         size = len((await self.view(confirmed=False)).committee.members)
         settings = settings.priced(await self.chain.gas_price(), members=size)
-        arguments = (*settings.to_fields(), identity, serial)
-        await send_unless(
-            Refusal.ALREADY_PUBLISHED,
-            self.contract,
-            key,
-            "addTaskAddress",
-            *arguments,
-            value=settings.escrow,
-        )
-        # Another process may have been first, and a provider's replica may not show it yet.
+        call = (key, "addTaskAddress", *settings.to_fields(), identity, serial)
+        # Another process may be first. The contract takes a serial once, so a repeat pays nothing.
         while (found := await self._publications(key.address, identity))[0] <= serial:
-            await asyncio.sleep(self.chain.poll_seconds)
+            await send_unless(
+                Refusal.ALREADY_PUBLISHED, self.contract, *call, value=settings.escrow
+            )
         return await self.task(found[1])
 
     async def published(

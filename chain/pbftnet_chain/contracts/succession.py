@@ -1,6 +1,8 @@
 """Carrying admissions and reputations from a meta contract to the one that succeeds it."""
 
+import asyncio
 import logging
+import math
 from itertools import batched
 
 from pbftnet_chain.contracts.calls import PAGE, send_unless
@@ -9,6 +11,8 @@ from pbftnet_chain.contracts.refusals import Refusal
 from pbftnet_chain.contracts.rounds import Phase
 from pbftnet_chain.evm.journal import Journal
 from pbftnet_chain.keys import ChainKey
+
+FADING_BETWEEN_READS = 1e-4
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +48,14 @@ async def _entries(earlier: Meta) -> list[tuple[str, str]]:
     """Every account, and each trainer again with every publisher who sees it in its own way."""
     accounts = await earlier.ever_admitted()
     entries = [(account, NOBODY) for account in sorted(set().union(*accounts.values()))]
+    publishers = sorted(accounts[Role.PUBLISHER])
     for trainer in sorted(accounts[Role.TRAINER]):
-        overall = await earlier.reputation(trainer, confirmed=False)
-        for publisher in sorted(accounts[Role.PUBLISHER]):
-            if await earlier.reputation(trainer, publisher, confirmed=False) != overall:
-                entries.append((trainer, publisher))
+        overall, *views = await asyncio.gather(
+            *(earlier.reputation(trainer, p, confirmed=False) for p in (NOBODY, *publishers))
+        )
+        entries += [
+            (trainer, publisher)
+            for publisher, view in zip(publishers, views, strict=True)
+            if math.dist(view, overall) > FADING_BETWEEN_READS
+        ]
     return entries
