@@ -2,97 +2,27 @@
 
 import asyncio
 import json
-from pathlib import Path
+import sys
 
-import eth_abi
 import pytest
-from eth_utils import filter_abi_by_type, get_abi_input_types
 
 from pbftnet import ConfigError, found_committee, load_config, update_config
 from pbftnet_chain import (
-    ONE,
     ChainSettings,
-    Meta,
     Phase,
     Refusal,
     Role,
     TaskSettings,
-    cid_of,
     deploy,
-    local_member_keys,
     open_chain,
     open_meta,
 )
 from pbftnet_chain.contracts.eip712 import (
-    NO_CID,
-    _hash,
-    _typed_digest,
     handover_digest,
-    member_fields,
 )
 from pbftnet_chain.deployment import _record_accounts
-from pbftnet_chain.evm.contract import Contract
-from pbftnet_chain.evm.transactions import Transaction
-from pbftnet_chain.stores.cid import split_cid
-from tests.chain.world import TERMS, World, refused
-
-STORED = Path(__file__).parents[1] / "stored" / "contracts"
-INITIAL, TRAINED = cid_of(b"initial"), cid_of(b"trained")
-FIRST_SETTLEMENT = (
-    "Settlement(uint256 epoch,uint256 round,bytes32 uploads,bytes32 previousModel,bytes32 model,"
-    "bytes32 verdict,bytes32 awards)"
-)
-
-
-class FirstWorld(World):
-    """Does what release 0.1.0 did, on the contracts that it shipped."""
-
-    @classmethod
-    async def deploy(cls, chain, config):
-        keys = local_member_keys(config)
-        for key in keys:
-            await chain.fund(key.address)
-
-        async def create(name, *arguments):
-            compiled = json.loads((STORED / f"{name}.json").read_text())
-            types = get_abi_input_types(*filter_abi_by_type("constructor", compiled["abi"]))
-            code = bytes.fromhex(compiled["code"][2:])
-            code += eth_abi.encode(types, arguments) if arguments else b""
-            return (await Transaction(chain, keys[0], None, code).send()).created
-
-        committee, rules = config.committee, (7 * 86400, 1, 2)
-        members = member_fields(committee.members)
-        address = await create("Meta", committee.id, 0, members, await create("Task"), *rules)
-        update_config(config.path, chain={"meta": address, "chain_id": chain.id, "first_block": 2})
-        return cls(Meta(chain, address), committee, keys)
-
-    async def task(self, publisher, trainers, scores, rounds=1):
-        """Its first round is settled, and pays each trainer 100 wei."""
-        meta = Contract(self.chain, "first/Meta", self.meta.address)
-        numbers = (rounds, 1000, 500, len(trainers), 3600, 1800, 0, -ONE, ONE // 2)
-        fields = (*numbers, split_cid(INITIAL), b"robust", b'{"lr":0.5}')
-        call = ("addTaskAddress", fields, bytes(32))
-        receipt = await meta.send(publisher, *call, value=rounds * 1000)
-        task = await self.meta.task(meta.event_in(receipt, "TaskAdded")[0])
-        for call in [("join",), ("uploadLocalModel", 1, split_cid(INITIAL), 100)]:
-            for trainer in trainers:
-                await task.contract.send(trainer, *call)
-
-        awards = [(t.address, int(s * ONE), 100) for t, s in zip(trainers, scores, strict=True)]
-        chained = bytes(32)
-        for award in awards:
-            chained = _hash("(bytes32,address,int256,uint256)", (chained, *award))
-        cids = (split_cid(INITIAL), split_cid(TRAINED), NO_CID)
-        signed = (
-            (await task.status()).uploads_digest,
-            *(_hash("(uint8,bytes32)", c) for c in cids),
-        )
-        digest = _typed_digest(
-            self.chain.id, task.address, FIRST_SETTLEMENT, 0, 1, *signed, chained
-        )
-        signatures = b"".join(key.sign(digest) for key in self.quorum)
-        await task.contract.send(publisher, "settleRound", 0, 1, *cids[1:], awards, signatures)
-        return task
+from tests.chain.world import TERMS, refused
+from tests.contracts.first_world import INITIAL, TRAINED, FirstWorld
 
 
 @pytest.fixture
@@ -153,6 +83,27 @@ async def test_users_of_the_first_contracts_lose_nothing(path, first, caplog):
 
         await first.pass_time(240 * 86400)
         assert -0.5 < (await meta.reputation(bad.address)).indirect < 0
+
+
+async def test_the_commands_reach_old_money_before_and_after_the_move(path, first):
+    async def run(*arguments):
+        command = [sys.executable, "-m", "pbftnet_cli", *arguments, "--json"]
+        process = await asyncio.create_subprocess_exec(
+            *command, cwd=path.parent, stdout=asyncio.subprocess.PIPE
+        )
+        return json.loads((await process.communicate())[0])
+
+    (publisher,) = await first.accounts(1, Role.PUBLISHER)
+    early, late = await first.accounts(2, Role.TRAINER)
+    task = await first.task(publisher, [early, late], [1, 1])
+    for name, key in {"publisher": publisher, "early": early, "late": late}.items():
+        key.save(path.parent / name)
+
+    assert (await run("claim", "--key", "early"))["claimed"] == 100
+    assert (await run("deploy", "--from", first.meta.address))["meta"] != first.meta.address
+    assert (await run("claim", "--key", "late"))["claimed"] == 100
+    assert (await run("task", "refund", task.address, "--key", "publisher"))["refunded"] == 800
+    assert (await run("task", "show", task.address))["model"] == TRAINED
 
 
 async def test_a_second_move_keeps_what_the_first_one_carried(path, first):
