@@ -7,11 +7,14 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple, cast
 
-from eth_abi.exceptions import EncodingError
+from eth_abi.codec import ABICodec
+from eth_abi.decoding import AddressDecoder
+from eth_abi.exceptions import DecodingError, EncodingError
+from eth_abi.registry import registry
 from eth_typing import ChecksumAddress, HexStr
-from eth_utils import is_hex_address
+from eth_utils import get_abi_output_types, is_hex_address
 from web3.contract import AsyncContract
-from web3.exceptions import BadFunctionCallOutput, MismatchedABI
+from web3.exceptions import MismatchedABI
 from web3.types import LogReceipt
 
 from pbftnet import ConfigError
@@ -21,6 +24,27 @@ from pbftnet_chain.evm.journal import Journal
 from pbftnet_chain.evm.transactions import Receipt, Transaction
 from pbftnet_chain.keys import ChainKey
 from pbftnet_chain.units import parse_address
+
+REMEMBERED_QUESTIONS = 64
+
+
+class _ChecksumDecoder(AddressDecoder):
+    decoder_fn = staticmethod(lambda raw: parse_address("0x" + raw.hex()))
+
+
+def _results_codec() -> ABICodec:
+    decoders = registry.copy()
+    decoders.unregister_decoder("address")
+    decoders.register_decoder("address", _ChecksumDecoder)
+    return ABICodec(decoders)
+
+
+_RESULTS = _results_codec()
+
+
+class _Question(NamedTuple):
+    data: bytes
+    outputs: list[str]
 
 
 class Artefact(NamedTuple):
@@ -57,7 +81,8 @@ class Contract:
         self.chain = chain
         self.name = name
         self.address = cast(ChecksumAddress, parse_address(address))
-        self._binding = _binding(chain, name)(self.address)
+        self._binding = _binding(chain, name)
+        self._questions: dict[str, _Question] = {}
         self._kind = name.rpartition("/")[2].lower()
 
     def calldata(self, function: str, *arguments: object) -> bytes:
@@ -65,10 +90,15 @@ class Contract:
             return bytes.fromhex(self._binding.encode_abi(function, _checksummed(arguments))[2:])
 
     async def read(self, function: str, *arguments: object, confirmed: bool = True) -> Any:
-        """One result comes bare, and several as a list."""
-        with _encoding(function):
-            bound = self._binding.functions[function](*_checksummed(arguments))
-        call, heads = partial(self._call, bound), self.chain.heads
+        """One result comes bare, and several as a tuple."""
+        # web3's own `call` takes a millisecond, most of it for what is the same at every poll.
+        asked = f"{function}{arguments}"
+        if (question := self._questions.get(asked)) is None:
+            outputs = get_abi_output_types(self._binding.functions[function].abi)
+            question = _Question(self.calldata(function, *arguments), outputs)
+            if len(self._questions) < REMEMBERED_QUESTIONS:
+                self._questions[asked] = question
+        call, heads = partial(self._call, question), self.chain.heads
         return await (heads.read_confirmed(call) if confirmed else call(await heads.latest()))
 
     async def send(
@@ -115,16 +145,20 @@ class Contract:
     def impostor(self) -> ConfigError:
         return ConfigError(f"what is at {self.address} is no pbftnet {self._kind} contract.")
 
-    async def _call(self, bound: Any, block: int) -> Any:
+    async def _call(self, question: _Question, block: int) -> Any:
+        returned = await self.chain.web3.eth.call(
+            {"to": self.address, "data": question.data}, block
+        )
         try:
-            return await bound.call(block_identifier=block)
-        except BadFunctionCallOutput:
+            values = _RESULTS.decode(question.outputs, returned)
+        except DecodingError:
             await self._check_code()
             if await self.chain.rpc.request("eth_getCode", self.address, hex(block)) == "0x":
                 raise NotConfirmedYet(
                     f"the contract {self.address} is not confirmed yet."
                 ) from None
             raise self.impostor() from None
+        return values[0] if len(values) == 1 else values
 
     def _fields(self, event: str, log: LogReceipt) -> list[Any]:
         """In the order of their declaration, and with structs as tuples."""
