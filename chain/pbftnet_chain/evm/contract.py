@@ -1,6 +1,7 @@
 """A deployed contract, by its shipped ABI. web3 encodes and decodes; structs are tuples."""
 
 import contextlib
+import copy
 import json
 from collections.abc import AsyncIterator, Iterator
 from functools import cache, partial
@@ -29,11 +30,11 @@ REMEMBERED_QUESTIONS = 64
 
 
 class _ChecksumDecoder(AddressDecoder):
-    decoder_fn = staticmethod(lambda raw: parse_address("0x" + raw.hex()))
+    decoder_fn = staticmethod(lambda raw: parse_address("0x" + raw.hex()))  # type: ignore[assignment]
 
 
 def _results_codec() -> ABICodec:
-    decoders = registry.copy()
+    decoders = copy.copy(registry)
     decoders.unregister_decoder("address")
     decoders.register_decoder("address", _ChecksumDecoder)
     return ABICodec(decoders)

@@ -107,7 +107,7 @@ class KuboStore(ModelStore):
     async def _refuse_public_network(self) -> None:
         """Every CID is on the chain, so on a stock node anyone could fetch every file."""
         config, swarm = await _answered(self._client.config.show()), self._client.swarm
-        addresses = []
+        addresses: list[str] = []
         with contextlib.suppress(aioipfs.APIError):  # An offline node has no swarm.
             addresses += (await _answered(swarm.addrs_local()))["Strings"] or []
             addresses += [peer["Addr"] for peer in (await _answered(swarm.peers()))["Peers"] or []]
