@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pbftnet_bench.demo.stage import Entrant, open_stage
+from pbftnet_bench.demo.deployment import LocalTrainer, open_deployment
 from pbftnet_chain import Phase
 from pbftnet_learner.formats.container import Tensors
 from pbftnet_learner.formats.model import encode_model
@@ -40,31 +40,35 @@ class _Synthetic(Learner):
         }
 
 
-async def measure_round(trainers: int, parameters: int) -> dict[str, object]:
+async def measure_round(count: int, parameters: int) -> dict[str, object]:
     random = np.random.default_rng(0)
     direction = {f"layer{i}": _noise(random, parameters // _TENSORS) for i in range(_TENSORS)}
     weights = encode_model({name: _noise(random, each.size) for name, each in direction.items()})
-    entrants = [Entrant(str(i), _Synthetic(direction, i), _BID + i) for i in range(1, trainers + 1)]
-    budget = sum(entrant.bid for entrant in entrants)
+    trainers = [
+        LocalTrainer(str(i), _Synthetic(direction, i), _BID + i) for i in range(1, count + 1)
+    ]
+    budget = sum(trainer.bid for trainer in trainers)
     with tempfile.TemporaryDirectory() as logs, ThreadPoolExecutor(1) as worker:
-        async with open_stage(Path(logs), partial(print, file=sys.stderr)) as stage:
-            await stage.reports()
-            task = await stage.publish(weights, entrants, rounds=1, budget=budget, rule="robust")
+        async with open_deployment(Path(logs), partial(print, file=sys.stderr)) as deployment:
+            await deployment.reports()
+            task = await deployment.publish(
+                weights, trainers, rounds=1, budget=budget, rule="robust"
+            )
             async with watch_task(task) as watch, asyncio.TaskGroup() as group:
-                group.create_task(stage.train(watch, entrants, worker))
+                group.create_task(deployment.train(watch, trainers, worker))
                 await watch.changed.until(lambda: watch.status.phase in (Phase.CLOSED, Phase.ENDED))
                 closed = time.monotonic()
                 await watch.changed.until(lambda: watch.status.phase is Phase.ENDED)
                 settled = time.monotonic()
-            verdict = (await VerdictFile.fetch(stage.store, str(watch.status.verdict))).verdict
+            verdict = (await VerdictFile.fetch(deployment.store, str(watch.status.verdict))).verdict
             return {
-                "trainers": trainers,
+                "trainers": count,
                 "parameters": parameters,
                 "scored": len(verdict.scores),
                 "bought": len(verdict.winners),
                 "close_to_settlement_s": round(settled - closed, 1),
-                "view_changes": max(report.view for report in await stage.reports()),
-                "peak_mb_by_member": [_peak_mb(child.pid) for child in stage.nodes.values()],
+                "view_changes": max(report.view for report in await deployment.reports()),
+                "peak_mb_by_member": [_peak_mb(child.pid) for child in deployment.nodes.values()],
             }
 
 

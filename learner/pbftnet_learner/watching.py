@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
-import pbftnet
-from pbftnet_chain import Phase, RoundStatus, Task
+from pbftnet_chain import Phase, RoundStatus, Task, retry_forever
 
 log = logging.getLogger("pbftnet.learner")
 
-_RETRY_S = 0.5
-_LONGEST_RETRY_S = 5.0
+# After an outage, others need this long to notice that it is over.
+_RECOVERY_S = 6.0
+_LONGEST_NORMAL_POLL_S = 10.0
 
 
 class Signal:
@@ -42,6 +44,9 @@ class Watch:
         self.status = status
         self.poll_seconds = task.contract.chain.poll_seconds
         self.changed = Signal()
+        self.uptime_s = 0.0
+        """A clock that stands still while the chain does not answer, and a little longer."""
+        self._failed_at = -math.inf
 
     async def moved_on(self, seen: RoundStatus, timeout: float | None = None) -> None:
         """Wait for another round or phase, or for a reorg to change what the round holds."""
@@ -49,9 +54,19 @@ class Watch:
 
     async def _poll(self) -> None:
         while True:
+            started = time.monotonic()
             await asyncio.sleep(self.poll_seconds)
-            self.status = await persevere(self.task.status, f"reading task {self.task.address}")
+            self.status = await retry_forever(self._read, f"task {self.task.address}", log=log)
+            if started > self._failed_at + _RECOVERY_S:
+                self.uptime_s += min(time.monotonic() - started, _LONGEST_NORMAL_POLL_S)
             self.changed.notify()
+
+    async def _read(self) -> RoundStatus:
+        try:
+            return await self.task.status()
+        except Exception:
+            self._failed_at = time.monotonic()
+            raise
 
 
 @contextlib.asynccontextmanager
@@ -70,28 +85,6 @@ async def running(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
     finally:
         task.cancel()
         await asyncio.wait([task])
-
-
-async def persevere[Result](
-    action: Callable[[], Awaitable[Result]],
-    doing: str,
-    passing: tuple[type[Exception], ...] = (Exception,),
-) -> Result:
-    """Repeat `action` until it works. Each new complaint is logged once."""
-    complaint, pause = None, _RETRY_S
-    while True:
-        try:
-            return await action()
-        except passing as raised:
-            error = raised
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            if str(error) != complaint:
-                unexpected = not isinstance(error, pbftnet.PbftnetError)
-                log.warning("%s must wait: %s", doing, error, exc_info=unexpected)
-            complaint = str(error)
-        await asyncio.sleep(pause)
-        pause = min(1.5 * pause, _LONGEST_RETRY_S)
 
 
 def _position(status: RoundStatus) -> tuple[object, ...]:

@@ -23,7 +23,8 @@ class Fragile(Referee):
         submit, settle = pbftnet.Client.submit, Task.settle
 
         async def fragile_submit(client, request, **options):
-            await self.reach(request["type"], request["subject"]["round"])
+            if "subject" in request:
+                await self.reach(request["type"], request["subject"]["round"])
             return await submit(client, request, **options)
 
         async def fragile_settle(task, key, settlement, signatures, **options):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import threading
 from dataclasses import replace
 
@@ -26,8 +27,10 @@ from pbftnet_chain import (
     sign_handover,
     vet_approval,
 )
-from pbftnet_learner import Learner, Referee, train_async
-from pbftnet_learner.formats.model import encode_model
+from pbftnet_chain.sealing import FileKey, Label, member_keys, seal
+from pbftnet_learner import Learner, Referee, fetch_model, guide_async, train_async
+from pbftnet_learner.formats.model import encode_model, read_model
+from pbftnet_learner.formats.update import encode_update
 from pbftnet_learner.formats.verdict import VerdictFile
 from tests.chain.services import until
 
@@ -51,6 +54,9 @@ class Seeker(Learner):
         noise = np.random.default_rng([self.seed, assignment.round]).normal(size=TARGET.shape)
         weights = assignment.weights["w"]
         return {"w": weights + 0.1 * (TARGET + 0.5 * noise - weights)}
+
+    def evaluate(self, assignment):
+        return {"distance": float(np.linalg.norm(assignment.weights["w"] - TARGET))}
 
     def save(self):
         return bytes(self.rounds)
@@ -119,13 +125,17 @@ class Site:
     async def new_trainers(self, count):
         return await self.admit(Role.TRAINER, [ChainKey.generate() for _ in range(count)])
 
-    async def publish(self, weights=WEIGHTS, store=None, **terms):
+    async def publish(self, weights=WEIGHTS, store=None, unchecked=(), **terms):
+        """`unchecked` are settings that no task file could give."""
         usual = {"rounds": 1, "budget": 100, "bid_cap": 50, "score_floor": 0.0}
         windows = {"upload_seconds": LONG, "publish_seconds": LONG}
         settings = TaskSettings(initial_model=cid_of(weights), **usual | windows | terms)
+        settings, label = settings.model_copy(update=dict(unchecked)), secrets.token_hex()
         config = self.seen_with(store=store) if store else self.config
         async with open_store(config, user="publisher") as opened:
-            return await publish_task(self.meta, opened, self.publisher, settings, weights)
+            return await publish_task(
+                self.meta, opened, self.publisher, settings, weights, label=label
+            )
 
     def train(self, task, key, learner, bid=10, **chain):
         config = self.seen_with(**chain)
@@ -134,6 +144,49 @@ class Site:
         )
         self._trainings.append((run, learner))
         return run
+
+    def guide(self, task, learner, **chain):
+        config = self.seen_with(**chain)
+        run = asyncio.create_task(
+            guide_async(task.address, learner, key=self.publisher, config=config)
+        )
+        self._trainings.append((run, learner))
+        return run
+
+    async def start_training(self, task, allowed, count=2, **chain):
+        """Gives the runs of new trainers, and a function that lets them go on up to a round."""
+        learners = [Seeker(seed, allowed) for seed in range(count)]
+
+        def allow(round):
+            for learner in learners:
+                learner.allowed = round
+
+        pairs = zip(await self.new_trainers(count), learners, strict=True)
+        return [self.train(task, key, learner, **chain) for key, learner in pairs], allow
+
+    def sealed(self, task, author, content=None, round=1):
+        """An update as a trainer would seal it; by default, from WEIGHTS to near TARGET."""
+        if content is None:
+            content = plain_update(task, author, round)
+        key = FileKey(Label("update", self.meta.chain.id, task.address, author, round))
+        return seal(content, key, member_keys(self.config.committee).values())
+
+    async def upload_by_hand(self, task, files, withheld=()):
+        """Round 1, with a file for each key."""
+        for key in files:
+            await task.join(key)
+        async with open_store(self.config, user="by hand") as store:
+            for key, data in files.items():
+                await task.upload(key, 1, cid_of(data), 10)
+                if key not in withheld:
+                    await store.put(data)
+
+    async def model(self, task, key=None, round=None, **chain):
+        async with open_store(self.seen_with(**chain), user="reader") as store:
+            return await fetch_model(self.meta, task, store, key or self.publisher, round=round)
+
+    def stored(self):
+        return {path.name for path in (self.config.folder / "store").glob("baf*")}
 
     async def verdicts(self, task, **chain):
         async with open_store(self.seen_with(**chain), user="reader") as store:
@@ -174,15 +227,27 @@ async def open_site(folder, rpc, app=None):
             await site.close()
 
 
+def plain_update(task, author, round=1):
+    trained = {
+        "w": TARGET + np.random.default_rng(int.from_bytes(author.encode())).normal(size=256) / 4
+    }
+    return encode_update(
+        read_model(WEIGHTS), trained, author=author, task=task.address, round=round
+    )
+
+
 async def finish(task):
     task.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await task
 
 
-async def reach(task, round, phase=Phase.UPLOADING):
-    async def is_there():
-        status = await task.status()
-        return (status.round, status.phase) == (round, phase)
+async def until_status(task, condition):
+    async def holds():
+        return condition(await task.status())
 
-    await until(is_there)
+    await until(holds)
+
+
+async def reach(task, round, phase=Phase.UPLOADING):
+    await until_status(task, lambda status: (status.round, status.phase) == (round, phase))

@@ -16,18 +16,6 @@ from tests.platform.sites import Seeker, open_site, reach
 REPOSITORY = Path(__file__).parents[2]
 
 
-async def start_training(site, task, allowed, count=2, **chain):
-    learners = [Seeker(seed, allowed) for seed in range(count)]
-    keys = await site.new_trainers(count)
-
-    def allow(round):
-        for learner in learners:
-            learner.allowed = round
-
-    pairs = zip(keys, learners, strict=True)
-    return [site.train(task, key, learner, **chain) for key, learner in pairs], allow
-
-
 @pytest.mark.timeout(900)
 async def test_killing_the_primary_at_each_step_and_then_everyone(tmp_path, devnet):
     async with (
@@ -43,7 +31,7 @@ async def test_killing_the_primary_at_each_step_and_then_everyone(tmp_path, devn
 
         await start(0, 1, 2, 3)
         task = await site.publish(rounds=STANDSTILL, first_roster=2)
-        runs, allow = await start_training(site, task, allowed=0)
+        runs, allow = await site.start_training(task, allowed=0)
         for round in range(1, STANDSTILL):
             allow(round)
             await until(tombstone(config, round).exists)
@@ -56,8 +44,8 @@ async def test_killing_the_primary_at_each_step_and_then_everyone(tmp_path, devn
         async with pbftnet.connect(config) as client:
 
             async def has_verdict():
-                case = (await client.query(None, timeout=None))[task.address]
-                return case["round"] == STANDSTILL and case["verdict"]
+                record = (await client.query(None, timeout=None))[task.address]
+                return record["round"] == STANDSTILL and record["verdict"]
 
             verdict = await until(has_verdict)
         for child in nodes.values():
@@ -73,7 +61,7 @@ async def test_members_change_in_an_outage_and_all_founders_leave(idle_site, dev
     async with run_proxy(devnet) as proxy:
         await site.start_all(rpc=proxy.url)
         task = await site.publish(rounds=3, first_roster=2)
-        runs, allow = await start_training(site, task, allowed=1, rpc=proxy.url)
+        runs, allow = await site.start_training(task, allowed=1, rpc=proxy.url)
         await reach(task, 2)
 
         # The old members sign round 2, but nobody's settlement reaches the chain.
@@ -105,7 +93,7 @@ async def test_a_reorg_that_undoes_a_settlement(tmp_path):
         async with open_site(tmp_path, url) as site:
             await site.start_all()
             task = await site.publish(rounds=2, first_roster=2)
-            runs, allow = await start_training(site, task, allowed=1)
+            runs, allow = await site.start_training(task, allowed=1)
             await reach(task, 2)
             [undone], rpc = await task.history(), site.meta.chain.rpc
             old = await site.meta.chain.block(hex(undone.block))
@@ -133,7 +121,7 @@ async def test_a_whole_task_over_a_private_swarm_and_anvil(tmp_path):
             await site.check_settled_once(task, await asyncio.gather(*runs), store=publisher.api)
 
             history = await task.history()
-            kept = {task.settings.initial_model}
+            kept = {task.settings.initial_model, *(file.cid for file in await task.key_files())}
             kept |= {cid for settled in history for cid in (settled.model, settled.verdict)}
 
             async def only_results_are_pinned():

@@ -5,15 +5,18 @@ import threading
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import pbftnet
 import pbftnet_learner
 from pbftnet_chain import ChainKey, Phase, Task, cid_of, open_store
 from pbftnet_chain.stores.stores import ModelStore
+from pbftnet_learner.formats.model import encode_model
 from pbftnet_learner.trainer.journal import Entry, Journal
+from pbftnet_learner.trainer.trainer import Trainer
 from tests.chain.providers import run_proxy
 from tests.chain.services import until
-from tests.platform.sites import WEIGHTS, Seeker, finish, reach
+from tests.platform.sites import TARGET, WEIGHTS, Seeker, finish, reach
 
 
 class PowerCut(BaseException):
@@ -24,6 +27,7 @@ async def test_a_trainer_resumes_after_a_restart_at_every_step(site, monkeypatch
     [key] = await site.new_trainers(1)
     task = await site.publish(rounds=2, first_roster=1)
     steps = [
+        (Task, "enrol", "after"),
         (Task, "join", "after"),
         (Journal, "write", "before"),
         (Task, "upload", "before"),
@@ -54,11 +58,11 @@ def cutting(step, when):
 
         return cut_at_once
 
-    async def cut(*arguments):
+    async def cut(*arguments, **options):
         if asyncio.current_task().get_coro().__name__ != "train_async":
-            return await step(*arguments)
+            return await step(*arguments, **options)
         if when == "after":
-            await step(*arguments)
+            await step(*arguments, **options)
         raise PowerCut
 
     return cut
@@ -91,13 +95,12 @@ async def test_a_trainer_who_sleeps_is_flagged_reads_why_and_rejoins(site, devne
         await until(has_rejoined)
         pace.allowed = 5
         _, earnings = await asyncio.gather(*runs)
-    first, last = earnings.outcomes
+    first, *later = earnings.outcomes
     assert str(first) == "round 1: score -1.00, flagged: the file was not published in time"
-    assert last.round == 5
+    assert [outcome.round for outcome in later] == [4, 5]
 
 
-async def test_an_update_stays_private_until_uploads_have_closed(idle_site):
-    site = idle_site
+async def test_an_update_stays_out_of_the_store_until_uploads_have_closed(site, monkeypatch):
     eager, slow = await site.new_trainers(2)
     task = await site.publish(first_roster=2)
     await task.join(slow)
@@ -110,9 +113,17 @@ async def test_an_update_stays_private_until_uploads_have_closed(idle_site):
     with pytest.raises(pbftnet.StorageError, match="another process"):
         await site.train(task, eager, Seeker(0))
     await finish(run)
-    run = site.train(task, eager, Seeker(0))
-    await asyncio.sleep(0.3)
-    assert not (site.config.folder / "store" / upload.cid).exists()
+    take_step, has_stepped = Trainer._take_step, asyncio.Event()
+
+    async def noticed_step(trainer):
+        result = await take_step(trainer)
+        has_stepped.set()
+        return result
+
+    monkeypatch.setattr(Trainer, "_take_step", noticed_step)
+    site.train(task, eager, Seeker(0))
+    await has_stepped.wait()
+    assert upload.cid not in site.stored()
 
     await task.upload(slow, 1, cid_of(b"an update"), 1)
     await reach(task, 1, Phase.CLOSED)
@@ -125,15 +136,53 @@ class Diverging(Seeker):
         return {"w": assignment.weights["w"] + np.nan}
 
 
-async def test_mistakes_are_explained_before_any_bid(idle_site):
-    site, stranger = idle_site, ChainKey.generate()
+class Misfit(Seeker):
+    def check(self, assignment):
+        raise pbftnet.ConfigError(f"I need more than {assignment.weights['w'].size} weights")
+
+
+async def test_a_learner_that_does_not_fit_finds_out_before_it_joins(site):
+    [key] = await site.new_trainers(1)
+    task = await site.publish(first_roster=1)
+    with pytest.raises(pbftnet.ConfigError, match="more than 256 weights"):
+        await site.train(task, key, Misfit(0))
+    state = await task.state()
+    assert (state.phase, state.roster) == (Phase.WAITING, ())
+
+
+async def test_a_hostile_model_gets_no_bid_and_costs_no_reputation(site):
+    [key] = await site.new_trainers(1)
+    zeros, decoy = np.zeros_like(TARGET), np.zeros(1, np.float32)
+    models = {
+        "is negative": safetensors.numpy.save({"w": zeros, "running_var": decoy - 1}),
+        "as buffers": encode_model({"w": zeros, "decoy": decoy}, buffers=["w"]),
+        "committee would refuse": encode_model(
+            {"w": zeros, "decoy": decoy}, ["w"], variances=["w"]
+        ),
+    }
+
+    class Honest(Seeker):
+        def fit(self, assignment):
+            return {**assignment.weights, **super().fit(assignment)}
+
+    for reason, weights in models.items():
+        task = await site.publish(weights, first_roster=1)
+        with pytest.raises(pbftnet.PbftnetError, match=reason):
+            await site.train(task, key, Honest(0))
+        assert (await task.status()).upload_count == 0
+
+
+async def test_mistakes_are_explained_before_any_bid(site):
+    stranger = ChainKey.generate()
     [key] = await site.new_trainers(1)
     await site.meta.chain.fund(stranger.address)
     task = await site.publish(first_roster=1)
     picky = await site.publish(reputation_threshold=0.5)
+    closed = await site.publish(trainers={stranger.address: 1})
     for message, run in {
         "pbftnet admit trainer": lambda: site.train(task, stranger, Seeker(0)),
         "reputation of 0.5": lambda: site.train(picky, key, Seeker(0)),
+        "not among them": lambda: site.train(closed, key, Seeker(0)),
         "bids from 1 wei to 50 wei": lambda: site.train(task, key, Seeker(0), bid=51),
         "the bid is wrong": lambda: site.train(task, key, Seeker(0), bid="a lot"),
         "cannot train": lambda: site.train(task, key, threading.Event()),
@@ -144,8 +193,8 @@ async def test_mistakes_are_explained_before_any_bid(idle_site):
     assert (await task.status()).upload_count == 0
 
 
-async def test_the_blocking_call_trains_in_its_own_thread_and_passes_an_interrupt_on(idle_site):
-    site, threads = idle_site, []
+async def test_the_blocking_call_trains_in_its_own_thread_and_passes_an_interrupt_on(site):
+    threads = []
     [key] = await site.new_trainers(1)
     task = await site.publish(first_roster=1)
 

@@ -33,9 +33,8 @@ def with_header(text):
     return len(text).to_bytes(8, "little") + text
 
 
-def test_an_update_arrives_to_within_half_a_step(tmp_path):
-    (path := tmp_path / "mise à jour").write_bytes(GOOD)
-    for source in (GOOD, path, rewritten()):
+def test_an_update_arrives_to_within_half_a_step():
+    for source in (GOOD, rewritten()):
         update = read_update(source, BASE, **LABEL)
         for name, change in noise(1).items():
             assert update.change(name) == pytest.approx(change, abs=0.01 / 32767)
@@ -86,12 +85,10 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("fault", BAD_FILES)
-def test_a_bad_file_is_refused_with_its_reason(fault, tmp_path):
+def test_a_bad_file_is_refused_with_its_reason(fault):
     file, reason = BAD_FILES[fault]
-    (tmp_path / "file").write_bytes(file)
-    for source in (file, tmp_path / "file"):
-        with pytest.raises(BadFile, match=reason):
-            read_update(source, BASE, **LABEL)
+    with pytest.raises(BadFile, match=reason):
+        read_update(file, BASE, **LABEL)
 
 
 @settings(max_examples=300, deadline=None, database=None)

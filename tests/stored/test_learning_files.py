@@ -5,12 +5,13 @@ import shutil
 
 import torch
 
+import pbftnet
 from pbftnet_chain import open_store
-from pbftnet_learner import TorchLearner
+from pbftnet_learner import Referee, TorchLearner
 from pbftnet_learner.formats.model import read_model
 from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.trainer.journal import open_journal
-from tests.stored.committees import STORED, copy_committee
+from tests.stored.committees import STORED, copy_committee, serving
 
 TASK = json.loads((STORED / "learning/task.json").read_text())
 
@@ -37,3 +38,15 @@ def test_a_trainers_folder_gives_its_last_update_and_its_optimizer(tmp_path):
     optimizer = torch.optim.Adam(module.parameters())
     TorchLearner(module, [], print, keep=[optimizer]).load(entry.learner)
     assert optimizer.state[module.weight]["step"] == 6
+
+
+async def test_the_committees_data_folders_replay_whole(tmp_path):
+    config, last = copy_committee("learning", tmp_path), TASK["rounds"][-1]
+    async with serving(config, Referee), pbftnet.connect(config) as client:
+        progress = (await client.query(None, timeout=None))[TASK["task"]]
+    assert (progress["round"], progress["model"]) == (2, last["model"])
+    assert progress["verdict"] == last["verdict"]
+
+
+def test_an_empty_state_is_saved_as_the_first_release_saved_it():
+    assert list(Referee().snapshot().items()) == [("format", 1), ("holdings", {}), ("cases", {})]

@@ -27,6 +27,8 @@ from pbftnet_cli.chain.options import (
     unlock,
     with_meta,
 )
+from pbftnet_cli.learning.guide import guide
+from pbftnet_cli.learning.rounds import rounds
 from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 lazy import pbftnet_learner
 
@@ -121,6 +123,10 @@ def show(
         )
 
     with_meta(config, run)
+
+
+app.command()(guide)
+app.command()(rounds)
 
 
 @app.command()

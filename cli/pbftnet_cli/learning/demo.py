@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pbftnet_bench.demo.play import Script, play
+from pbftnet_bench.demo.run import DemoSettings, run_demo
 from pbftnet_cli.chain.options import report
 from pbftnet_cli.main import interrupt_on_termination
 from pbftnet_cli.options import JsonOption
@@ -18,7 +18,7 @@ def demo(
         str, typer.Option(help="digits, a torchvision name, an .npz file or a folder.")
     ] = "digits",
     model: Annotated[str, typer.Option(help="mlp, or a WideResNet such as wrn-10-1.")] = "mlp",
-    rule: Annotated[str, typer.Option(help="robust or paper.")] = "robust",
+    rule: Annotated[str, typer.Option(help="robust, fedavg or paper.")] = "robust",
     rounds: Annotated[int, typer.Option(min=1, max=10_000)] = 12,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
     output: Annotated[Path, typer.Option(help="For the plot and the logs.")] = Path("pbftnet-demo"),
@@ -26,14 +26,15 @@ def demo(
 ) -> None:
     """Train with 20 users, 6 of them attackers, on a local chain and four nodes.
 
-    The primary is killed half-way. No process is left behind.
+    A publisher guides the task with validation data. The primary is killed half-way.
+    No process is left behind.
     """
 
     def tell(line: str) -> None:
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     interrupt_on_termination()
-    result = asyncio.run(play(Script(dataset, model, rule, rounds, seed, output), tell))
+    result = asyncio.run(run_demo(DemoSettings(dataset, model, rule, rounds, seed, output), tell))
     winners = sum(wei > 0 for wei in result["claimed"].values())
     report(
         as_json,
@@ -43,6 +44,8 @@ def demo(
         f"Test accuracy            {result['accuracy']:.1%}",
         f"Attacks flagged          {result['true_positive_rate']:.1%}",
         f"Honest updates flagged   {result['false_positive_rate']:.1%}",
+        f"Honest reputation        {result['honest_reputation']:+.2f}",
+        f"Attackers' reputation    {result['attackers_reputation']:+.2f}",
         f"Paid                     {result['paid']} wei, claimed by {winners} winners",
         f"Of that, to attackers    {result['paid_to_attackers']:.1%}",
         f"Plot                     {result['plot']}",

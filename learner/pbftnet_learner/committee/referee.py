@@ -5,9 +5,10 @@ from typing import Any
 import msgspec
 
 import pbftnet
-from pbftnet_learner.committee.desk import Desk
-from pbftnet_learner.committee.state import Docket, Proposal, read_request, to_value
+from pbftnet_learner.committee.shared_state import SharedState
+from pbftnet_learner.committee.state import CommitteeState, Proposal, read_request, to_value
 from pbftnet_learner.committee.tasks import serve_tasks
+from pbftnet_learner.watching import log
 
 # A proposer that is declined asks again, so this bounds no computation.
 _VALIDATION_PATIENCE_S = 30.0
@@ -17,11 +18,11 @@ class Referee(pbftnet.Application):
     """Judges and settles the rounds of every task on the committee's chain."""
 
     def __init__(self) -> None:
-        self.desk = Desk()
+        self.shared = SharedState()
 
     async def run(self, node: pbftnet.Node) -> None:
         """This member's duties, until cancelled. The daemon runs them beside the node."""
-        await serve_tasks(node, self.desk)
+        await serve_tasks(node, self.shared)
 
     def execute(self, request: Any, context: pbftnet.Context) -> bool:
         if context.member is None:
@@ -29,36 +30,50 @@ class Referee(pbftnet.Application):
         parsed = read_request(request)
         if parsed is None:
             raise pbftnet.Reject("that is not one of the learning committee's requests")
-        counted = self.desk.docket.apply(parsed, context.member, context.committee)
-        self.desk.changed.notify()
+        counted = self.shared.replicated.apply(parsed, context.member, context.committee)
+        self.shared.changed.notify()
         return counted
 
     def query(self, request: Any, context: pbftnet.Context) -> dict[str, Any]:
         """How far the last round of each task has come."""
         return {
             task: {
-                "round": case.subject.round,
-                "verdict": case.verdict,
-                "model": case.model,
-                "signed_by": sorted(case.signatures),
+                "round": record.subject.round,
+                "verdict": record.verdict,
+                "model": record.model,
+                "signed_by": sorted(record.signatures),
             }
-            for task, case in self.desk.docket.cases.items()
+            for task, record in self.shared.replicated.rounds.items()
         }
 
     def snapshot(self) -> Any:
-        return to_value(self.desk.docket)
+        state = to_value(self.shared.replicated)
+        # A log from before there were key requests must give the snapshots that it certified.
+        if not state["key_requests"]:
+            del state["key_requests"]
+        return state
 
     def restore(self, state: Any) -> None:
-        self.desk.docket = msgspec.convert(state, Docket)
-        self.desk.changed.notify()
+        self.shared.replicated = msgspec.convert(state, CommitteeState)
+        self.shared.changed.notify()
 
     def needs_validation(self, request: Any) -> bool:
         return isinstance(read_request(request), Proposal)
 
     async def validate(self, request: Any) -> bool:
         """A member works out each result once, unasked, so no request can make it compute."""
-        proposal, desk = read_request(request), self.desk
+        proposal, shared = read_request(request), self.shared
         if not isinstance(proposal, Proposal):
             return False
-        await desk.changed.until(lambda: desk.answer_to(proposal), _VALIDATION_PATIENCE_S)
-        return desk.answer_to(proposal) == proposal.cid
+        await shared.changed.until(lambda: shared.answer_to(proposal), _VALIDATION_PATIENCE_S)
+        answer = shared.answer_to(proposal)
+        if answer not in (None, proposal.cid):
+            log.warning(
+                "round %d of task %s: a member proposes %r, and this one has %s. "
+                "Check that all members run the same release.",
+                proposal.subject.round,
+                proposal.subject.task,
+                proposal.cid,
+                answer,
+            )
+        return answer == proposal.cid

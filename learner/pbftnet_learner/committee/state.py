@@ -1,6 +1,6 @@
 """The replicated state of learning rounds, and the requests with which members move it on.
 
-The chain says which round is due. The docket only holds what members must agree on to settle it.
+The chain says which round is due. This state only holds what members must agree on to settle it.
 """
 
 import hashlib
@@ -8,18 +8,22 @@ from collections import Counter
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 import pbftnet
 from pbftnet_chain import MAX_TRAINERS
+from pbftnet_chain.sealing import WRAP_BYTES
+from pbftnet_learner.formats.verdict import WITHHELD
 
 MAX_TASKS = 1024
 """At least as many as the meta contract keeps open. The longest idle is forgotten first."""
 MAX_REASON_LENGTH = 300
-WITHHELD = "the file was not published in time"
+MAX_WANTED_KEYS = MAX_TRAINERS + 3
+"""A round's updates, its reference, its memory and its model."""
 
 _Name = Annotated[str, Meta(max_length=64)]
 _Digest = Annotated[bytes, Meta(max_length=32)]
+_Wrap = Annotated[bytes, Meta(max_length=WRAP_BYTES)]
 _Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
 
 
@@ -33,10 +37,10 @@ class Subject(Struct, frozen=True):
 
 
 class Holdings(Struct, frozen=True, tag="holdings"):
-    """A member holds every update of the round but those that it lists."""
+    """A member holds every update of the round, and its reference, but those that it lists."""
 
     subject: Subject
-    missing: Annotated[dict[_Name, _Reason], Meta(max_length=MAX_TRAINERS)] = {}
+    missing: Annotated[dict[_Name, _Reason], Meta(max_length=MAX_TRAINERS + 1)] = {}
     void: _Reason | None = None
     """Why the member can judge no update at all."""
 
@@ -60,11 +64,28 @@ class Signature(Struct, frozen=True, tag="signature"):
     signature: Annotated[bytes, Meta(max_length=65)]
 
 
+class KeyRequest(Struct, frozen=True, tag="key-request"):
+    """The keys of one task that a member lacks. It replaces that member's earlier request."""
+
+    task: _Name
+    commitments: Annotated[list[_Digest], Meta(max_length=MAX_WANTED_KEYS)]
+
+
+class KeyGrant(Struct, frozen=True, tag="key-grant"):
+    """Wraps of requested keys, by commitment. Only the recipient can tell if they are sound."""
+
+    task: _Name
+    recipient: Annotated[int, Meta(ge=0)]
+    wraps: Annotated[dict[_Digest, _Wrap], Meta(max_length=MAX_WANTED_KEYS)]
+
+
 Proposal = VerdictProposal | ModelProposal
-Request = Holdings | Proposal | Signature
+Request = Holdings | Proposal | Signature | KeyRequest | KeyGrant
+WantedKeys = dict[bytes, dict[int, bytes]]
+"""For each commitment, the wraps granted so far, by the member who gave them."""
 
 
-class Case(Struct):
+class RoundRecord(Struct):
     """A round for which a quorum's lists are in."""
 
     subject: Subject
@@ -81,33 +102,60 @@ class Case(Struct):
         return self.verdict if isinstance(proposal, VerdictProposal) else self.model
 
 
-class Docket(Struct):
+class CommitteeState(Struct):
     format: Literal[1] = 1
     holdings: dict[int, dict[str, Holdings]] = {}
-    """By member and task, until they open a case."""
-    cases: dict[str, Case] = {}
+    """By member and task, until they open a record."""
+    rounds: dict[str, RoundRecord] = field(default_factory=dict, name="cases")
     """The last of each task. It outlasts its settlement, which a reorg may undo."""
+    key_requests: dict[int, dict[str, WantedKeys]] = {}
+    """By member and task."""
 
-    def case(self, subject: Subject) -> Case | None:
-        case = self.cases.get(subject.task)
-        return case if case is not None and case.subject == subject else None
+    def record(self, subject: Subject) -> RoundRecord | None:
+        record = self.rounds.get(subject.task)
+        return record if record is not None and record.subject == subject else None
 
     def apply(self, request: Request, member: int, committee: pbftnet.Committee) -> bool:
         """Whether it counted. What comes too late does not, and is no error."""
-        case = self.case(request.subject)
-        if case is None:
+        if isinstance(request, KeyRequest):
+            return self._request_keys(request, member, committee)
+        if isinstance(request, KeyGrant):
+            return self._grant_keys(request, member, committee)
+        record = self.record(request.subject)
+        if record is None:
             return isinstance(request, Holdings) and self._list(request, member, committee)
         match request:
-            case VerdictProposal() if case.verdict is None and request.basis == case.lists:
-                case.verdict = request.cid
-            case ModelProposal() if case.model is None and request.basis == case.verdict:
-                case.model = request.cid
-            case Signature() if case.model is not None:
-                case.signatures = _of_members(case.signatures, committee)
-                case.signatures[member] = request.signature
+            case VerdictProposal() if record.verdict is None and request.basis == record.lists:
+                record.verdict = request.cid
+            case ModelProposal() if record.model is None and request.basis == record.verdict:
+                record.model = request.cid
+            case Signature() if record.model is not None:
+                record.signatures = _of_members(record.signatures, committee)
+                record.signatures[member] = request.signature
             case _:
                 return False
         return True
+
+    def wanted_keys(self, member: int, task: str) -> WantedKeys:
+        return self.key_requests.get(member, {}).get(task, {})
+
+    def _request_keys(self, request: KeyRequest, member: int, committee: pbftnet.Committee) -> bool:
+        earlier = self.wanted_keys(member, request.task)
+        wanted = {commitment: earlier.get(commitment, {}) for commitment in request.commitments}
+        self.key_requests = _of_members(self.key_requests, committee)
+        tasks = self.key_requests.setdefault(member, {})
+        tasks.pop(request.task, None)
+        if wanted:
+            _put_last(tasks, request.task, wanted)
+        return True
+
+    def _grant_keys(self, grant: KeyGrant, member: int, committee: pbftnet.Committee) -> bool:
+        wanted = self.wanted_keys(grant.recipient, grant.task)
+        granted = [commitment for commitment in grant.wraps if commitment in wanted]
+        for commitment in granted:
+            wanted[commitment] = _of_members(wanted[commitment], committee)
+            wanted[commitment][member] = grant.wraps[commitment]
+        return bool(granted)
 
     def _list(self, holdings: Holdings, member: int, committee: pbftnet.Committee) -> bool:
         subject = holdings.subject
@@ -122,7 +170,9 @@ class Docket(Struct):
         if len(alike) >= committee.quorum:
             refused = _refusals(list(alike.values()), committee.f)
             lists = digest_of(refused, holdings.void)
-            _put_last(self.cases, subject.task, Case(subject, refused, holdings.void, lists))
+            _put_last(
+                self.rounds, subject.task, RoundRecord(subject, refused, holdings.void, lists)
+            )
             for id in alike:
                 del self.holdings[id][subject.task]
         return True

@@ -7,7 +7,6 @@ reasons for a refusal that do not vary with the library's version.
 import math
 import mmap
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -52,16 +51,6 @@ def pack(tensors: Tensors, label: msgspec.Struct) -> bytes:
     metadata = {"pbftnet": msgspec.json.encode(label).decode()}
     contiguous = {name: np.asarray(values, order="C") for name, values in tensors.items()}
     return safetensors.numpy.save(contiguous, metadata)
-
-
-def open_buffer(source: bytes | Path) -> Buffer:
-    """A path is mapped into memory. It must not be rewritten while its tensors are in use."""
-    if not isinstance(source, Path):
-        return source
-    if source.stat().st_size == 0:
-        return b""
-    with source.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def unpack[Label](data: Buffer, label_type: type[Label]) -> tuple[Tensors, Label]:

@@ -4,13 +4,12 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 import numpy as np
 
-from pbftnet_learner.formats.container import BadFile, Tensors, open_buffer, pack, quoted, unpack
+from pbftnet_learner.formats.container import BadFile, Tensors, pack, quoted, unpack
 
 VARIANCE_SUFFIX = "running_var"
 # An update keeps its scales under this name.
@@ -104,8 +103,7 @@ def encode_model(
     return _encode(tensors, layout)
 
 
-def read_model(source: bytes | Path) -> Model:
-    data = open_buffer(source)
+def read_model(data: bytes) -> Model:
     tensors, layout = unpack(data, Layout)
     return _checked(tensors, layout, hashlib.sha256(data).hexdigest())
 

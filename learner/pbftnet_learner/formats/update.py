@@ -1,7 +1,6 @@
 """A trainer's update: the change to each tensor as int16, with one scale for each tensor."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pbftnet_learner.exact import Floats, quantize
-from pbftnet_learner.formats.container import BadFile, Tensors, open_buffer, pack, quoted, unpack
+from pbftnet_learner.formats.container import BadFile, Buffer, Tensors, pack, quoted, unpack
 from pbftnet_learner.formats.model import SCALES, Model
 
 # Far above any real training step, and low enough that no run of rounds overflows float32.
@@ -65,9 +64,8 @@ def encode_changes(base: Model, changes: Tensors, *, author: str, task: str, rou
     return pack(tensors, _Label(1, author, task, round, base.digest))
 
 
-def read_update(source: bytes | Path, base: Model, *, author: str, task: str, round: int) -> Update:
+def read_update(data: Buffer, base: Model, *, author: str, task: str, round: int) -> Update:
     """Check a stranger's file. `BadFile` gives the reason that goes into the verdict."""
-    data = open_buffer(source)
     if len(data) > (limit := max_update_bytes(base)):
         raise BadFile(f"the file is larger than the {limit} bytes that this model's updates take")
     tensors, label = unpack(data, _Label)

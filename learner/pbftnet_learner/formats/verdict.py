@@ -5,12 +5,18 @@ from typing import Literal
 import msgspec
 
 import pbftnet_chain
-from pbftnet_chain import Award, ModelStore
+from pbftnet_chain import Award, Fault, ModelStore
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.verdict import ONE, Outcome, Verdict
 
 CHAIN_UNITS = pbftnet_chain.ONE // ONE
 """How many of the contracts' fixed-point units make one of a verdict's."""
+WITHHELD = "the file was not published in time"
+UNOPENED = "no member was given the file's key"
+OUTDATED = "the file is sealed for members who have left"
+
+# Whether these befall a file depends on the publisher's `publish_seconds` too.
+_UNSEEN = (WITHHELD, UNOPENED)
 _MAX_BYTES = 1 << 20
 
 
@@ -27,6 +33,10 @@ class VerdictFile(msgspec.Struct, frozen=True):
     """The CID of what the rule remembers for the next round."""
     void: str | None = None
     """Why nobody could be scored."""
+    reference: str | None = None
+    """The CID of the publisher's update."""
+    excused: dict[str, str] = {}
+    """Why a trainer's update, or the "reference", was left out at nobody's cost."""
     format: Literal[1] = 1
 
     def to_bytes(self) -> bytes:
@@ -47,18 +57,22 @@ class VerdictFile(msgspec.Struct, frozen=True):
         verdict = self.verdict
         if trainer not in self.updates:
             return None
-        if self.void is not None:
-            return Outcome(verdict.round, None, 0, False, self.void)
+        if reason := self.void or self.excused.get(trainer):
+            return Outcome(verdict.round, None, 0, False, reason)
         return verdict.outcome(trainer)
 
-    def awards(self, rounds: int) -> list[Award]:
-        """Formulas 4 and 5: a round adds q·v/R to the task score, with v = (1+r)/(1+R)."""
+    def awards(self) -> list[Award]:
         verdict = self.verdict
+        faults = {
+            trainer: Fault.WITHHELD if verdict.flags[trainer] in _UNSEEN else Fault.PROVEN
+            for trainer in verdict.refused
+        }
         return [
             Award(
                 trainer,
-                score * CHAIN_UNITS * (1 + verdict.round) // ((1 + rounds) * rounds),
+                score * CHAIN_UNITS,
                 verdict.payments.get(trainer, 0),
+                faults.get(trainer, Fault.NONE),
             )
             for trainer, score in sorted(verdict.scores.items())
         ]

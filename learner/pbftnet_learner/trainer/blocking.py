@@ -1,17 +1,12 @@
-"""`train`, for programs and notebooks that know nothing of asyncio."""
+"""Training for programs and notebooks that know nothing of asyncio."""
 
 import asyncio
 import contextlib
 import queue
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
-
-import pbftnet
-from pbftnet_chain import ChainKey
-from pbftnet_learner.trainer.trainer import Earnings, PathLike, train_async
-from pbftnet_learner.verdict import Outcome
 
 
 class _CallingThread(Executor):
@@ -35,38 +30,18 @@ class _CallingThread(Executor):
                 future.set_result(job())
 
 
-def train(
-    task: str,
-    learner: object,
-    *,
-    key: ChainKey | PathLike,
-    bid: int | str,
-    config: pbftnet.Config | PathLike = "pbftnet.toml",
-    state: PathLike | None = None,
-    on_outcome: Callable[[Outcome], object] | None = None,
-) -> Earnings:
-    """As `train_async`. The learner runs in this thread, and the network in another."""
+def run_blocking[Result](work: Callable[[Executor], Awaitable[Result]]) -> Result:
+    """Run `work` in another thread, and the jobs that it gives its executor in this one."""
     here = _CallingThread()
     interrupt: Future[Callable[[], object]] = Future()
 
-    async def take_part() -> Earnings:
-        running = asyncio.ensure_future(
-            train_async(
-                task,
-                learner,
-                key=key,
-                bid=bid,
-                config=config,
-                state=state,
-                on_outcome=on_outcome,
-                executor=here,
-            )
-        )
+    async def run() -> Result:
+        running = asyncio.ensure_future(work(here))
         interrupt.set_result(partial(running.get_loop().call_soon_threadsafe, running.cancel))
         return await running
 
     with ThreadPoolExecutor(1, "pbftnet-trainer") as network:
-        result = network.submit(asyncio.run, take_part())
+        result = network.submit(asyncio.run, run())
         try:
             result.add_done_callback(here.stop)
             here.serve()

@@ -1,4 +1,4 @@
-"""What a trainer keeps on disk for one task: its last update, and its learner's state."""
+"""What a trainer or a guide keeps on disk for a task: its last update, and its learner's state."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ class Entry(msgspec.Struct, frozen=True):
     """The CID of the model that it was trained from."""
     cid: str
     update: bytes
+    """The sealed file; empty once the task has ended."""
     learner: bytes
     format: Literal[1] = 1
 
@@ -44,16 +45,16 @@ class Journal:
 
 
 @contextlib.contextmanager
-def open_journal(folder: Path, task: str, trainer: str) -> Iterator[Journal]:
-    path = folder / task / f"{trainer}.state"
+def open_journal(folder: Path, task: str, author: str) -> Iterator[Journal]:
+    path = folder / task / f"{author}.state"
     lock = filelock.FileLock(path.with_suffix(".lock"), timeout=0)
     with _errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             lock.acquire()
         except filelock.Timeout:
             raise pbftnet.StorageError(
-                f"another process is training as {trainer} in this task. Stop that one first."
+                f"another process is using {path} for this task. Stop that one first."
             ) from None
     try:
         yield Journal(path)

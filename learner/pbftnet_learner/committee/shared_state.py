@@ -1,14 +1,14 @@
-"""What a member's replica and its duties share."""
+"""What a member's replica shares with the work that runs beside it."""
 
 from dataclasses import dataclass, field
 
-from pbftnet_learner.committee.state import Docket, Proposal
+from pbftnet_learner.committee.state import CommitteeState, Proposal
 from pbftnet_learner.watching import Signal
 
 
 @dataclass
-class Desk:
-    docket: Docket = field(default_factory=Docket)
+class SharedState:
+    replicated: CommitteeState = field(default_factory=CommitteeState)
     findings: dict[str, Proposal] = field(default_factory=dict)
     """The last that this member has worked out for each task. They are not replicated."""
     changed: Signal = field(default_factory=Signal)
@@ -18,7 +18,7 @@ class Desk:
         own = self.findings.get(proposal.subject.task)
         if own is not None and (own.subject, own.basis) == (proposal.subject, proposal.basis):
             return own.cid
-        case = self.docket.case(proposal.subject)
-        if case is not None and proposal.basis in (case.lists, case.verdict):
-            return case.decision_on(proposal)
+        record = self.replicated.record(proposal.subject)
+        if record is not None and proposal.basis in (record.lists, record.verdict):
+            return record.decision_on(proposal)
         return None

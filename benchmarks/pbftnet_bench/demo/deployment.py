@@ -25,11 +25,14 @@ from pbftnet_chain import (
     local_member_keys,
     open_meta,
     open_store,
-    publish_task,
 )
 from pbftnet_chain.settings import OVERRIDES
+from pbftnet_learner.formats.sealed import REFERENCE
+from pbftnet_learner.publisher.guide import Guide, MetricsByRound
+from pbftnet_learner.publisher.publishing import publish
 from pbftnet_learner.trainer.journal import open_journal
 from pbftnet_learner.trainer.learners import Learner
+from pbftnet_learner.trainer.participant import Participant
 from pbftnet_learner.trainer.trainer import Trainer
 from pbftnet_learner.watching import Watch
 
@@ -41,7 +44,7 @@ _GLANCE_S = 0.05
 
 
 @dataclass(frozen=True)
-class Entrant:
+class LocalTrainer:
     name: str
     learner: Learner
     bid: int
@@ -53,58 +56,81 @@ class Entrant:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Deployment:
     config: pbftnet.Config
     nodes: dict[int, pbftnet.Child]
     meta: Meta
     store: ModelStore
+    publisher: ChainKey
 
     async def publish(
-        self, weights: bytes, entrants: Sequence[Entrant], *, rounds: int, budget: int, rule: str
+        self,
+        weights: bytes,
+        trainers: Sequence[LocalTrainer],
+        *,
+        rounds: int,
+        budget: int,
+        rule: str,
     ) -> Task:
-        """Admit and fund a publisher and the entrants, and publish a task for them."""
-        meta, publisher = self.meta, ChainKey.generate()
-        members, trainers = local_member_keys(self.config), [e.key.address for e in entrants]
-        for address in (publisher.address, *trainers):
+        """Admit and fund a publisher and the trainers, and publish a task for them."""
+        meta, publisher = self.meta, self.publisher
+        members, addresses = local_member_keys(self.config), [t.key.address for t in trainers]
+        for address in (publisher.address, *addresses):
             await meta.chain.fund(address)
         await meta.admit(members, Role.PUBLISHER, [publisher.address])
-        await meta.admit(members, Role.TRAINER, trainers)
+        await meta.admit(members, Role.TRAINER, addresses)
         settings = TaskSettings(
             initial_model=cid_of(weights),
             rounds=rounds,
             budget=budget,
-            bid_cap=max(entrant.bid for entrant in entrants),
-            first_roster=len(entrants),
+            bid_cap=max(trainer.bid for trainer in trainers),
+            first_roster=len(trainers),
             upload_seconds=_WINDOW_S,
             publish_seconds=_WINDOW_S,
             rule=rule,
         )
-        return await publish_task(meta, self.store, publisher, settings, weights)
+        return await publish(meta, self.store, publisher, settings, weights)
 
     async def train(
-        self, watch: Watch, entrants: Sequence[Entrant], worker: ThreadPoolExecutor
+        self, watch: Watch, trainers: Sequence[LocalTrainer], worker: ThreadPoolExecutor
     ) -> dict[str, int]:
-        """Run the entrants as trainers until the task ends. Gives what each has claimed."""
+        """Run the trainers as trainers until the task ends. Gives what each has claimed."""
 
-        async def take_part(entrant: Entrant) -> int:
-            key, folder = entrant.key, self.config.folder / "trainer"
-            async with open_store(self.config, user=key.address) as store:
-                with open_journal(folder, watch.task.address, key.address) as journal:
-                    trainer = Trainer(
-                        watch,
-                        store,
-                        journal,
-                        entrant.learner,
-                        key=key,
-                        bid=entrant.bid,
-                        executor=worker,
-                        on_outcome=lambda _: None,
-                    )
-                    return (await trainer.run()).claimed
+        async def take_part(trainer: LocalTrainer) -> int:
+            key = trainer.key
+            async with self._participant(watch, trainer.learner, key, key.address, worker) as part:
+                return (await Trainer(part, bid=trainer.bid, on_outcome=_ignore).run()).claimed
 
         async with asyncio.TaskGroup() as group:
-            runs = {entrant.name: group.create_task(take_part(entrant)) for entrant in entrants}
+            runs = {trainer.name: group.create_task(take_part(trainer)) for trainer in trainers}
         return {name: run.result() for name, run in runs.items()}
+
+    async def guide(
+        self, watch: Watch, learner: Learner, worker: ThreadPoolExecutor
+    ) -> MetricsByRound:
+        """Run the publisher's guide until the task ends."""
+        async with self._participant(watch, learner, self.publisher, REFERENCE, worker) as part:
+            return await Guide(part, on_metrics=_ignore).run()
+
+    @contextlib.asynccontextmanager
+    async def _participant(
+        self, watch: Watch, learner: Learner, key: ChainKey, author: str, worker: ThreadPoolExecutor
+    ) -> AsyncIterator[Participant]:
+        """All share one connection to the chain and one poll of the task."""
+        async with open_store(self.config, user=key.address) as store:
+            with open_journal(
+                self.config.folder / "trainer", watch.task.address, author
+            ) as journal:
+                yield Participant(
+                    self.meta,
+                    watch,
+                    store,
+                    journal,
+                    learner,
+                    key=key,
+                    author=author,
+                    executor=worker,
+                )
 
     async def reports(self) -> list[pbftnet.Report]:
         """Those of all nodes that are running."""
@@ -118,9 +144,9 @@ class Stage:
 
 
 @contextlib.asynccontextmanager
-async def open_stage(logs: Path, tell: Callable[[str], object]) -> AsyncIterator[Stage]:
+async def open_deployment(logs: Path, tell: Callable[[str], object]) -> AsyncIterator[Deployment]:
     """The nodes may still be starting. If a process exits unasked, the block ends in an error."""
-    # These would lead the stage to the user's own chain and store.
+    # These would lead the deployment to the user's own chain and store.
     for variable in OVERRIDES.values():
         os.environ.pop(variable, None)
     # Threads that spin would take the cores from the other processes.
@@ -147,8 +173,13 @@ async def open_stage(logs: Path, tell: Callable[[str], object]) -> AsyncIterator
         }
         pids = ", ".join(str(child.pid) for child in nodes.values())
         tell(f"The committee is {NODES} `pbftnet node` processes: {pids}.")
-        store = await stack.enter_async_context(open_store(config, user="publisher"))
-        yield Stage(config, nodes, meta, store)
+        publisher = ChainKey.generate()
+        store = await stack.enter_async_context(open_store(config, user=publisher.address))
+        yield Deployment(config, nodes, meta, store, publisher)
+
+
+def _ignore(*_: object) -> None:
+    """The figures are read back from the chain instead."""
 
 
 async def _raise_on_exit(supervisor: pbftnet.Supervisor) -> None:

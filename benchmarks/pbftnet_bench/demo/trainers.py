@@ -1,24 +1,28 @@
-"""The paper's 20 users on a data set. Only this side knows who attacks."""
+"""The paper's 20 users and a publisher's validation data. Only this side knows who attacks."""
 
 from copy import deepcopy
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
-from pbftnet_bench.demo.stage import Entrant
+from pbftnet_bench.demo.deployment import LocalTrainer
 from pbftnet_bench.experiments.attacks import paper_data
 from pbftnet_bench.experiments.plots import plot_runs
 from pbftnet_bench.experiments.results import Round, summarize
 from pbftnet_bench.experiments.roster import BUDGET, ROSTER, split
+from pbftnet_chain import reputation_of
 from pbftnet_learner.models import build_model, set_weights
 from pbftnet_learner.models.datasets import load_dataset
 from pbftnet_learner.models.sgd import Recipe, accuracy
 from pbftnet_learner.trainer.classifier import Classifier
-from pbftnet_learner.verdict import Verdict
+from pbftnet_learner.verdict import ONE, Verdict
 from pbftnet_learner.weights import encode_weights, read_base
 
+_VALIDATION_EXAMPLES = 300
 
-class Cast:
+
+class DemoTrainers:
     budget = BUDGET
 
     def __init__(self, dataset: str, model: str, seed: int) -> None:
@@ -32,8 +36,13 @@ class Cast:
         torch.set_num_threads(1)
         # The first optimizer imports much of torch, which several threads must not do at once.
         torch.optim.SGD(module.parameters())
-        self.entrants = [
-            Entrant(
+        order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(seed))
+        held = min(_VALIDATION_EXAMPLES, len(order) // 5)
+        validation, shared = data.train[order[:held]], data.train[order[held:]]
+        full_batch = Recipe(batch_size=max(held, 1))
+        self.reference = Classifier(deepcopy(module), validation, full_batch, seed)
+        self.trainers = [
+            LocalTrainer(
                 user.name,
                 Classifier(
                     deepcopy(module),
@@ -43,13 +52,14 @@ class Cast:
                 ),
                 user.bid,
             )
-            for user, share in zip(ROSTER, split(data.train, len(ROSTER), seed, None), strict=True)
+            for user, share in zip(ROSTER, split(shared, len(ROSTER), seed, None), strict=True)
         ]
         self._types = {
-            entrant.key.address: user.attacker_type
-            for entrant, user in zip(self.entrants, ROSTER, strict=True)
+            trainer.key.address: user.attacker_type
+            for trainer, user in zip(self.trainers, ROSTER, strict=True)
         }
         self.attackers = [address for address, type in self._types.items() if type]
+        self.honest = [address for address, type in self._types.items() if not type]
         self.rounds: list[Round] = []
 
     def review(self, verdict: Verdict, model: bytes) -> Round:
@@ -58,6 +68,14 @@ class Cast:
         attacked = [address for address in self.attackers if address in verdict.scores]
         self.rounds.append(Round(verdict, attacked, accuracy(self._module, self._test)))
         return self.rounds[-1]
+
+    def reputation(self, addresses: list[str]) -> float:
+        """The mean of what the rounds so far give these trainers."""
+        verdicts = [round.verdict for round in self.rounds]
+        return fmean(
+            reputation_of(verdict.scores.get(address, 0) / ONE for verdict in verdicts)
+            for address in addresses
+        )
 
     def rates(self) -> dict[str, float]:
         return summarize(self.rounds)

@@ -1,0 +1,78 @@
+"""A task's settled rounds as data, read from the chain and the public verdicts. It needs no key."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pbftnet_chain import (
+    FileInvalid,
+    FileUnavailable,
+    ModelStore,
+    SettledRound,
+    Task,
+    reputation_of,
+)
+from pbftnet_learner.formats.container import BadFile
+from pbftnet_learner.formats.sealed import REFERENCE
+from pbftnet_learner.formats.verdict import VerdictFile
+from pbftnet_learner.verdict import Outcome
+
+_MOST_DOWNLOADS = 32
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """One settled round. Its texts and the metrics' names may be a stranger's."""
+
+    round: int
+    model: str
+    """The CID of the plain model after it."""
+    spent: int
+    """Wei."""
+    metrics: dict[str, float]
+    """What the publisher's guide measured of that model; empty until it has."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    """Each uploader's score, payment and reason."""
+    reputation: dict[str, float] = field(default_factory=dict)
+    """What this task alone gives each trainer so far, from −1 to 1."""
+    no_reference: str | None = None
+    """Why the publisher's reference played no part."""
+    problem: str | None = None
+    """Why nobody has a score: the round was void, or its verdict cannot be read."""
+
+
+async def read_rounds(task: Task, store: ModelStore, *, timeout: float = 10) -> list[RoundReport]:
+    """Oldest first. `timeout` is how many seconds the store may take for a verdict."""
+    history, metrics = await task.history(), await task.metrics()
+    slots = asyncio.Semaphore(_MOST_DOWNLOADS)
+
+    async def fetch(settled: SettledRound) -> VerdictFile | str:
+        if settled.verdict is None:
+            return "the settlement names no verdict"
+        try:
+            async with slots:
+                return await VerdictFile.fetch(store, settled.verdict, timeout=timeout)
+        except (FileUnavailable, FileInvalid, BadFile) as error:
+            return f"the verdict cannot be read: {error}"
+
+    reports = []
+    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for settled, file in zip(history, await asyncio.gather(*map(fetch, history)), strict=True):
+        basics = settled.round, settled.plain_model, settled.spent, metrics.get(settled.round, {})
+        if isinstance(file, str):
+            reports.append(RoundReport(*basics, problem=file))
+            continue
+        outcomes = {name: each for name in sorted(file.updates) if (each := file.outcome(name))}
+        for trainer, outcome in outcomes.items():
+            # Gains and losses apart, each in the hundredths that the contract counts.
+            score = outcome.score or 0.0
+            sums[trainer][score < 0] += round(score, 2)
+        reputation = {trainer: reputation_of(both) for trainer, both in sorted(sums.items())}
+        no_reference = file.excused.get(REFERENCE) or file.verdict.reference or None
+        reports.append(RoundReport(*basics, outcomes, reputation, no_reference, file.void))
+    return reports
+
+
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())

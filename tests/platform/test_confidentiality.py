@@ -1,0 +1,246 @@
+"""Who can read a task's updates, memory and models, and what bad keys cost."""
+
+import asyncio
+import contextlib
+import logging
+
+import psutil
+import pytest
+
+import pbftnet
+from pbftnet_chain import ChainKey, ModelStore, Phase, Role, TaskSettings, cid_of, open_store
+from pbftnet_chain.sealing import FileKey, SealedFile, SealingKey, is_sealed, publishers_key, seal
+from pbftnet_learner.formats.model import encode_model
+from pbftnet_learner.formats.sealed import read_key_file
+from pbftnet_learner.formats.verdict import OUTDATED, UNOPENED
+from pbftnet_learner.model_reader import KeyPending
+from tests.chain.services import Kubo, until
+from tests.platform.sites import TARGET, WEIGHTS, Seeker, plain_update, reach, until_status
+
+
+@pytest.fixture
+def published(monkeypatch):
+    """Every file that anyone puts in the store, even for a moment, by CID."""
+    files, put = {}, ModelStore.put
+
+    async def recording_put(store, data):
+        files[cid_of(data)] = data
+        return await put(store, data)
+
+    monkeypatch.setattr(ModelStore, "put", recording_put)
+    return files
+
+
+@pytest.fixture
+def secrets(monkeypatch):
+    """The content and the key of every file that is opened, by the kind of file."""
+    found, open_into = {"update": set(), "memory": set(), "model": set()}, SealedFile.open_into
+
+    class Tee:
+        def __init__(self, output, kind):
+            self.output, self.kind = output, kind
+
+        def write(self, chunk):
+            found[self.kind].add(chunk)
+            self.output.write(chunk)
+
+    def recording_open(file, output, key):
+        found[key.label.kind].add(key.secret)
+        open_into(file, Tee(output, key.label.kind), key)
+
+    monkeypatch.setattr(SealedFile, "open_into", recording_open)
+    return found
+
+
+def telling_pieces(content):
+    """Stretches of numbers, rather than of zeros or of a header's text."""
+    pieces = (content[at : at + 16] for at in range(0, len(content), 16))
+    return {piece for piece in pieces if len(set(piece)) > 10 and sum(b > 127 for b in piece) > 3}
+
+
+def leaks(pieces, data):
+    return any(data[at : at + 16] in pieces for at in range(len(data)))
+
+
+def files_under(folder):
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            yield path.read_bytes().rstrip(b"\0")
+
+
+@pytest.fixture
+def transactions(monkeypatch):
+    sent, sign = [], ChainKey.sign_transaction
+
+    def recording_sign(key, fields):
+        sent.append(sign(key, fields))
+        return sent[-1]
+
+    monkeypatch.setattr(ChainKey, "sign_transaction", recording_sign)
+    return sent
+
+
+@pytest.fixture(params=["folder", "kubo"])
+def store(request, tmp_path_factory):
+    if request.param == "folder":
+        yield {}
+    else:
+        with Kubo(tmp_path_factory.mktemp("kubo"), listens=False).running() as kubo:
+            yield {"store": kubo.api}
+
+
+async def test_a_whole_task_leaves_nothing_readable(
+    idle_site, store, published, transactions, secrets, caplog
+):
+    site = idle_site
+    caplog.set_level(logging.DEBUG, "pbftnet")
+    await site.start_all(**store)
+    task = await site.publish(encode_model({"w": TARGET[::-1]}), rounds=2, first_roster=2, **store)
+    guiding = site.guide(task, Seeker(9), **store)
+    runs, allow = await site.start_training(task, allowed=1, **store)
+    await reach(task, 2)
+    seen = set(files_under(site.config.folder))
+    allow(2)
+    await asyncio.gather(guiding, *runs)
+    await site.model(task, **store)
+    await until(lambda: not list(site.config.folder.glob("data/*/rounds/*")))
+
+    seen |= {*files_under(site.config.folder), *published.values(), caplog.text.encode()}
+    assert len(transactions) > 10
+    seen |= set(transactions)
+    by_kind = [set().union(*map(telling_pieces, contents)) for contents in secrets.values()]
+    assert all(len(pieces) > 20 for pieces in by_kind)
+    pieces = set().union(*by_kind)
+    assert leaks(pieces, b"?" + TARGET[::-1].tobytes()), "the search finds a plain tensor"
+    assert not any(leaks(pieces, data) for data in seen)
+    assert not any(piece.hex() in caplog.text for piece in pieces)
+
+    def working_copies():
+        return [m for m in psutil.Process().memory_maps() if str(site.config.folder) in m.path]
+
+    await until(lambda: not working_copies())
+
+
+async def test_another_tasks_trainer_and_publisher_open_nothing(site, published):
+    insider, outsider, rival = await site.new_trainers(3)
+    await site.admit(Role.PUBLISHER, [rival])
+    task = await site.publish(first_roster=1, trainers={insider.address: 1})
+    await site.train(task, insider, Seeker(0))
+    assert await site.model(task, insider) == await site.model(task) != WEIGHTS
+
+    # The rival names the sealed model as its own, so that members might hand over its key.
+    terms = {"rounds": 1, "budget": 10, "bid_cap": 10, "first_roster": 1}
+    cids = {"initial_model": task.settings.initial_model, "plain_model": cid_of(WEIGHTS)}
+    bait = await site.meta.publish(rival, TaskSettings(**terms, **cids))
+    await site.upload_by_hand(bait, {outsider: b"an update"})
+    await reach(bait, 2, Phase.ENDED)
+    [verdict] = await site.verdicts(bait)
+    assert verdict.void == "the model was not sealed by this task's publisher"
+    assert not await bait.key_files()
+
+    files = [SealedFile(data) for data in published.values() if is_sealed(data)]
+    assert {file.lock.label.kind for file in files} == {"update", "memory", "model"}
+    for stranger in (outsider, rival):
+        with pytest.raises(KeyPending, match="Only its publisher and its trainers"):
+            await site.model(task, stranger)
+        own = SealingKey.of_account(stranger)
+        for file in files:
+            assert publishers_key(stranger, file.lock.label).lock != file.lock
+            assert not any(own.unwrap(file.lock, wrap) for wrap in file.wraps.values())
+            assert not any(read_key_file(data, file.lock, own) for data in published.values())
+    # Nor do this task's own parties read more than its models.
+    for file in files:
+        if file.lock.label.kind != "model":
+            assert not any(
+                file.key_for(SealingKey.of_account(k)) for k in (insider, site.publisher)
+            )
+
+
+def member_key(site, id):
+    return SealingKey.of_member(pbftnet.Key.load(site.config.node_key_path(id)))
+
+
+async def test_bad_keys_cost_only_their_authors_and_split_nobody(idle_site, monkeypatch):
+    site = idle_site
+    honest, partial, keyless, thief = await site.new_trainers(4)
+    task = await site.publish(first_roster=4, publish_seconds=1, rule="fedavg")
+    files = {honest: site.sealed(task, honest.address)}
+    stolen, wrap_for = SealedFile(files[honest]), FileKey.wrap_for
+
+    def other_keys(key, readers):
+        return {reader: wrap_for(FileKey(key.label), [reader])[reader] for reader in readers}
+
+    def one_sound_key(key, readers):
+        return other_keys(key, readers) | wrap_for(key, [member_key(site, 2).public])
+
+    for author, wraps in ((partial, one_sound_key), (keyless, other_keys)):
+        with monkeypatch.context() as patch:
+            patch.setattr(FileKey, "wrap_for", wraps)
+            files[author] = site.sealed(task, author.address)
+    files[thief] = files[honest].replace(honest.address.encode(), thief.address.encode())
+    assert SealedFile(files[thief]).wraps == stolen.wraps
+    await site.upload_by_hand(task, files)
+    # With three members, each must reach the same verdict for the round to settle.
+    for id in range(3):
+        await site.start(id)
+    await reach(task, 2, Phase.ENDED)
+
+    [file] = await site.verdicts(task)
+    assert file.verdict.winners == sorted([honest.address, partial.address])
+    assert file.verdict.flags == dict.fromkeys([keyless.address, thief.address], UNOPENED)
+
+
+async def test_a_newcomer_settles_the_open_round_and_the_leaver_reads_no_later_one(site, published):
+    task = await site.publish(rounds=3, first_roster=2)
+    slow, quick = Seeker(0, allowed=1), Seeker(1, allowed=2)
+    keys = await site.new_trainers(2)
+    runs = [
+        site.train(task, key, learner) for key, learner in zip(keys, (slow, quick), strict=True)
+    ]
+    await until_status(task, lambda status: (status.round, status.upload_count) == (2, 1))
+    await site.replace_member(0)
+    await until_status(task, lambda status: status.epoch == 1)
+    # From here on, no step is taken without the newcomer.
+    await site.stop(1)
+    slow.allowed = quick.allowed = 3
+    await site.check_settled_once(task, await asyncio.gather(*runs))
+
+    leaver, newcomer = member_key(site, 0), member_key(site, 4)
+    _, second, third = await site.verdicts(task)
+    early = SealedFile(published[second.updates[keys[1].address]])
+    assert early.key_for(leaver) and not early.key_for(newcomer)
+    for cid in (second.updates[keys[0].address], *third.updates.values()):
+        file = SealedFile(published[cid])
+        assert file.key_for(newcomer)
+        assert not any(leaver.unwrap(file.lock, wrap) for wrap in file.wraps.values())
+
+
+async def test_an_update_sealed_for_members_who_have_left_blames_nobody(site):
+    [key], founders = await site.new_trainers(1), site.config.committee
+    task = await site.publish(first_roster=1, publish_seconds=1)
+    label = SealedFile(site.sealed(task, key.address)).lock.label
+    await site.replace_member(0)
+    only_the_leaver = [member_key(site, founders.members[0].id).public]
+    file = seal(plain_update(task, key.address), FileKey(label), only_the_leaver)
+    await site.upload_by_hand(task, {key: file})
+    await reach(task, 2, Phase.ENDED)
+    [verdict], account = await site.verdicts(task), await task.account(key.address)
+    assert verdict.outcome(key.address)[1:] == (None, 0, False, OUTDATED)
+    assert (account.lost, account.faults) == (0, 0)
+
+
+async def test_the_keys_outlast_a_restart_of_everyone_and_a_late_trainer_gets_them(site):
+    task = await site.publish(rounds=2, first_roster=2)
+    runs, allow = await site.start_training(task, allowed=1)
+    await reach(task, 2)
+    for id in range(4):
+        await site.stop(id)
+    await site.start_all()
+    [late] = await site.new_trainers(1)
+    runs.append(site.train(task, late, Seeker(7)))
+    await until_status(task, lambda status: status.upload_count == 1)
+    allow(2)
+    *_, earnings = await asyncio.gather(*runs)
+    assert [(outcome.round, outcome.payment) for outcome in earnings.outcomes] == [(2, 10)]
+    async with open_store(site.config, user="reader") as store:
+        assert is_sealed(await store.get(await task.model()))
