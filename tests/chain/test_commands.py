@@ -172,6 +172,7 @@ def test_money_and_models_of_the_first_contracts_stay_within_reach(run, folder, 
     assert run("claim", "--key", "trainer.json", "--json")["tasks"] == {ended: 100}
     assert run("task", "refund", ended, *as_publisher, "--json") == {"refunded": 800}
     assert "overdue" in run("task", "stop", running, *as_publisher)
+    assert run("task", "show", ended, "--json")["model"] == cid_of(b"trained")
     run("model", "get", ended)
     assert run("model", "verify", "model.safetensors", "--json")["task"] == ended
 

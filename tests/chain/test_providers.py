@@ -110,6 +110,20 @@ async def test_no_money_moves_if_the_result_could_not_be_read(
         assert SEND not in proxy.seen
 
 
+async def test_a_slow_read_does_not_make_the_depth_smaller(world, provider):
+    await world.chain.rpc.request("anvil_mine", 700)
+    async with provider("pruned state", real=True) as (_, chain):
+        await chain.check_readable()
+        delays = [200]
+
+        async def read(block):
+            await chain.rpc.request("anvil_mine", delays.pop() if delays else 0)
+            return await chain.balance(PAYEE, block)
+
+        assert await chain.heads.read_confirmed(read) == 0
+        assert chain.confirmations == FALLBACK_DEPTH
+
+
 async def test_a_passing_error_does_not_give_finality_up(provider):
     async with provider(real=True) as (proxy, chain):
         await chain.heads.confirmed()

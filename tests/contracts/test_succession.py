@@ -1,8 +1,6 @@
 """From the first contracts to these with `deploy --from`, and a deployment that is interrupted."""
 
 import asyncio
-import json
-import sys
 
 import pytest
 
@@ -83,27 +81,6 @@ async def test_users_of_the_first_contracts_lose_nothing(path, first, caplog):
 
         await first.pass_time(240 * 86400)
         assert -0.5 < (await meta.reputation(bad.address)).indirect < 0
-
-
-async def test_the_commands_reach_old_money_before_and_after_the_move(path, first):
-    async def run(*arguments):
-        command = [sys.executable, "-m", "pbftnet_cli", *arguments, "--json"]
-        process = await asyncio.create_subprocess_exec(
-            *command, cwd=path.parent, stdout=asyncio.subprocess.PIPE
-        )
-        return json.loads((await process.communicate())[0])
-
-    (publisher,) = await first.accounts(1, Role.PUBLISHER)
-    early, late = await first.accounts(2, Role.TRAINER)
-    task = await first.task(publisher, [early, late], [1, 1])
-    for name, key in {"publisher": publisher, "early": early, "late": late}.items():
-        key.save(path.parent / name)
-
-    assert (await run("claim", "--key", "early"))["claimed"] == 100
-    assert (await run("deploy", "--from", first.meta.address))["meta"] != first.meta.address
-    assert (await run("claim", "--key", "late"))["claimed"] == 100
-    assert (await run("task", "refund", task.address, "--key", "publisher"))["refunded"] == 800
-    assert (await run("task", "show", task.address))["model"] == TRAINED
 
 
 async def test_a_second_move_keeps_what_the_first_one_carried(path, first):

@@ -19,6 +19,7 @@ from pbftnet_chain.settings import ChainSettings, Confirmations
 
 DEVNET_CHAIN_ID = 31337
 """The devnet's, and anvil's."""
+DEVNET_CONFIRMATIONS = 0
 
 
 class Chain:
@@ -31,8 +32,8 @@ class Chain:
         self.settings = settings
         self.id = id
         self.is_devnet = id == DEVNET_CHAIN_ID
-        unset = settings.confirmations is None
-        self.heads = Heads(rpc, 0 if unset and self.is_devnet else settings.confirmations)
+        usual = DEVNET_CONFIRMATIONS if self.is_devnet else None
+        self.heads = Heads(rpc, usual if settings.confirmations is None else settings.confirmations)
         self.logs = Logs(self.web3)
         self.poll_seconds = 0.1 if self.is_devnet else 2.0
         self.account_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

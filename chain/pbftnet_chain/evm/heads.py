@@ -17,6 +17,7 @@ from pbftnet_chain.settings import Confirmations
 FALLBACK_DEPTH = 64
 """The two epochs that Ethereum takes to finalize, and half of the states that geth keeps."""
 LEAST_FALLBACK_DEPTH = 16
+SLOW_READ_BLOCKS = 32
 STATE_PRUNED = re.compile(r"trie node|prun|archiv|historical|\bstate\b", re.IGNORECASE)
 
 logger = logging.getLogger("pbftnet_chain.heads")
@@ -86,7 +87,9 @@ class Heads:
                 if tried == 0 or not STATE_PRUNED.search(str(error)):
                     raise
                 behind = await self.latest() - block
-                self._fall_back(tried, f"keeps no state {behind} blocks back")
+                # If the chain has run far ahead since, the request was only slow.
+                if tried == "finalized" or behind <= tried + SLOW_READ_BLOCKS:
+                    self._fall_back(tried, f"keeps no state {behind} blocks back")
 
     def _fall_back(self, tried: Confirmations, lack: str) -> None:
         if tried != self.confirmations:
