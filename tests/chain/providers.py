@@ -9,7 +9,7 @@ from aiohttp import web
 
 MODES = {
     "pruned state": {"kept_states": 128, "finality_blocks": 600},
-    "lagging replicas": {"replica_lag_s": 0.3, "receipt_lag_s": 0.3},
+    "lagging replicas": {"replica_lag_s": 0.1, "receipt_lag_s": 0.1},
     "small log ranges": {"max_log_blocks": 10},
     "errors over HTTP 400": {"error_status": 400, "max_log_blocks": 50},
     "no finalized": {"knows_finalized": False},
@@ -90,7 +90,7 @@ class RpcProxy:
                 return {"result": None}
             if method == "eth_estimateGas" and self.estimate_lag_s:
                 params[at] = hex(await self._head(self.estimate_lag_s))
-        reply = await self._forward(method, *params)
+        reply = await self.forward(method, *params)
         if method in self.refusals_after_acting:
             raise Refusal(self.refusals_after_acting[method])
         receipt = method == "eth_getTransactionReceipt" and head and reply.get("result")
@@ -103,7 +103,7 @@ class RpcProxy:
         lags = (self.replica_lag_s, self.receipt_lag_s, self.estimate_lag_s)
         if not any((*lags, self.kept_states, self.finality_blocks)):
             return None
-        head = int((await self._forward("eth_blockNumber"))["result"], 16)
+        head = int((await self.forward("eth_blockNumber"))["result"], 16)
         self._arrivals.setdefault(head, time.monotonic() if self._arrivals else float("-inf"))
         then = time.monotonic() - seconds_ago
         return next(block for block, at in reversed(self._arrivals.items()) if at <= then)
@@ -129,7 +129,7 @@ class RpcProxy:
         if head is not None and last > head:
             raise Refusal("block range extends beyond current head block", -32602)
 
-    async def _forward(self, method, *params):
+    async def forward(self, method, *params):
         call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         async with self.session.post(self.upstream, json=call) as response:
             return await response.json()
