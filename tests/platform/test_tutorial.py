@@ -1,5 +1,6 @@
 """docs/tutorial-learning.md, and with it examples/learning."""
 
+import json
 import os
 import re
 import shutil
@@ -34,7 +35,7 @@ def free_ports_in_a_row(count):
 def test_the_page_quotes_the_examples():
     files = [path.read_text() for path in EXAMPLES.glob("*.*")]
     quoted = blocks("python") + blocks("toml")
-    assert len(quoted) == 3 and all(any(block in text for text in files) for block in quoted)
+    assert len(quoted) == 4 and all(any(block in text for text in files) for block in quoted)
 
 
 @pytest.mark.flower
@@ -54,3 +55,10 @@ async def test_a_torch_loop_and_a_flower_client_train_the_publishers_model(tmp_p
     for promised in "".join(blocks("text")).splitlines():
         assert promised in printed
     assert int(re.search(r"Accuracy: (\d+)%", printed)[1]) >= 80
+    mallory = json.loads((folder / "mallory.json").read_text())["address"]
+    history = [float(each) for each in re.findall(rf"{mallory} .* reputation (\S+)", printed)]
+    assert len(history) == 3 and 0 > history[0] > history[1] > history[2]
+    assert float(re.search(r"^direct +(\S+)", printed, re.M)[1]) == pytest.approx(
+        history[2], abs=0.01
+    )
+    assert "The task has ended. Claimed 0 wei." in printed

@@ -46,7 +46,7 @@ async def open_start(context: TaskContext, status: RoundStatus) -> RoundStart:
         model, memory = await pin_start(context, status, settings.publish_seconds)
         async with asyncio.timeout(max(settings.publish_seconds, _LEAST_KEY_PATIENCE_S)):
             model_key = await obtain_key(context, model)
-            memory_key = memory and await obtain_key(context, memory)
+            memory_key = await obtain_key(context, memory) if memory else None
         plain = await compute(partial(open_model, model, model_key, status.plain_model))
         base = await compute(partial(read_base, plain))
         remembered = memory.open(memory_key) if memory and memory_key else b""

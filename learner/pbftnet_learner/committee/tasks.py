@@ -10,6 +10,7 @@ import pbftnet
 from pbftnet_chain import (
     FileInvalid,
     FileUnavailable,
+    KeyFile,
     Phase,
     RoundStatus,
     Task,
@@ -26,6 +27,7 @@ from pbftnet_learner.committee.pins import PinnedFiles, pinned_tasks
 from pbftnet_learner.committee.round import Settling
 from pbftnet_learner.committee.round_start import obtain_key, pin_start
 from pbftnet_learner.committee.shared_state import SharedState
+from pbftnet_learner.formats.sealed import max_key_file_bytes
 from pbftnet_learner.rules import builtin_rule
 from pbftnet_learner.watching import log, running, watch_task
 
@@ -34,6 +36,7 @@ _WORKERS = 2
 _TASK_LIST_POLLS = 5
 _RELEASE_POLLS = 50
 _PREFETCH_S = 60.0
+_KEY_FILE_S = 10.0
 
 
 async def serve_tasks(node: pbftnet.Node, shared: SharedState) -> None:
@@ -125,12 +128,23 @@ async def _until_finished(context: TaskContext) -> int | None:
     watch = context.watch
     while watch.status.phase is Phase.ENDED:
         if (release_time := await watch.task.release_time()) is not None:
-            # The final model must not rest on those members alone who happened to make it.
-            with contextlib.suppress(FileUnavailable, FileInvalid, BadSeal):
-                await pin_start(context, watch.status, _PREFETCH_S)
+            await _pin_results(context)
             return release_time
         await asyncio.sleep(_TASK_LIST_POLLS * watch.poll_seconds)
     return None
+
+
+async def _pin_results(context: TaskContext) -> None:
+    """The final model and its key files must not rest on those members alone who made them."""
+
+    async def pin(file: KeyFile) -> None:
+        with contextlib.suppress(FileUnavailable, FileInvalid):
+            limit = max_key_file_bytes(file.count)
+            await context.member.store.get(file.cid, max_bytes=limit, timeout=_KEY_FILE_S, pin=True)
+
+    with contextlib.suppress(FileUnavailable, FileInvalid, BadSeal):
+        await pin_start(context, context.watch.status, _PREFETCH_S)
+    await asyncio.gather(*map(pin, await context.watch.task.key_files()))
 
 
 async def _attend(context: TaskContext, status: RoundStatus) -> None:
