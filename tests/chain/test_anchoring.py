@@ -19,7 +19,8 @@ from pbftnet_chain import (
     sign_handover,
     vet_approval,
 )
-from tests.chain.services import run_proxy, until
+from tests.chain.providers import run_proxy
+from tests.chain.services import until
 
 
 class Counter(pbftnet.Application):

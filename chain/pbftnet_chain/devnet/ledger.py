@@ -103,8 +103,10 @@ class Ledger:
         self.blocks_by_transaction[transaction.hash] = self.head
         return transaction.hash
 
-    def estimate_gas(self, sender: Address, to: Address, value: int, data: bytes) -> int:
-        state = self._state(self.head.state_root, self.head.number + 1, self.now(), base_fee=0)
+    def estimate_gas(
+        self, block: Block, sender: Address, to: Address, value: int, data: bytes
+    ) -> int:
+        state = self._state(block.state_root, block.number + 1, self.now(), base_fee=0)
         computation = _rehearse(state, sender, to, value, data)
         # An inner call gets only 63/64 of what is left, and a transfer needs its stipend.
         used = GAS_LIMIT - computation.get_gas_remaining()

@@ -75,7 +75,7 @@ class Methods:
         return encode_hex(self.ledger.call(self._block(tag), *_call_fields(call)))
 
     def estimate_gas(self, call: Json, tag: str = "latest") -> str:
-        return hex(self.ledger.estimate_gas(*_call_fields(call)))
+        return hex(self.ledger.estimate_gas(self._block(tag), *_call_fields(call)))
 
     def get_receipt(self, hash: str) -> Json | None:
         block = self.ledger.blocks_by_transaction.get(decode_hex(hash))
