@@ -29,12 +29,13 @@ async def test_a_stock_web3_client_uses_the_contracts(world, rpc):
     await world.chain.fund(trainer.address)
     web3 = AsyncWeb3(AsyncHTTPProvider(rpc))
     contract = web3.eth.contract(task.address, abi=artefact("Task").abi)
+    join = contract.functions.join(bytes(range(32)))
     try:
         fields = {"from": trainer.address, "nonce": 0}
         with pytest.raises(ContractLogicError, match="not an admitted trainer"):
-            await contract.functions.join().build_transaction(fields)
+            await join.build_transaction(fields)
         await world.meta.admit(world.quorum, Role.TRAINER, [trainer.address])
-        signed = trainer.sign_transaction(await contract.functions.join().build_transaction(fields))
+        signed = trainer.sign_transaction(await join.build_transaction(fields))
         await web3.eth.wait_for_transaction_receipt(
             await web3.eth.send_raw_transaction(signed.raw_transaction)
         )
