@@ -23,9 +23,9 @@ def published(monkeypatch):
     """Every file that anyone puts in the store, even for a moment, by CID."""
     files, put = {}, ModelStore.put
 
-    async def recording_put(store, data):
+    async def recording_put(store, data, **options):
         files[cid_of(data)] = data
-        return await put(store, data)
+        return await put(store, data, **options)
 
     monkeypatch.setattr(ModelStore, "put", recording_put)
     return files

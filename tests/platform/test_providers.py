@@ -60,7 +60,7 @@ async def test_a_restart_of_kubo_while_members_are_in_mid_fetch(tmp_path, devnet
     put, restarted, missing = ModelStore.put, asyncio.Event(), []
     scratch = Kubo(tmp_path / "scratch")
 
-    async def put_only_the_start_at_first(store, data):
+    async def put_only_the_start_at_first(store, data, **options):
         is_update = cid_of(data) in [upload.cid for upload in (await task.state()).uploads]
         if is_update and not missing:
             missing.append(cid_of(data[CHUNK_BYTES : 2 * CHUNK_BYTES]))

@@ -39,11 +39,11 @@ class ModelStore(ABC):
             await self._pin(cid, data)
         return data
 
-    async def put(self, data: bytes) -> str:
-        """Publish and pin `data`. To learn its CID without publishing, use `cid_of`."""
+    async def put(self, data: bytes, *, cid: str | None = None) -> str:
+        """Publish and pin `data`. `cid`, as `get` checked it or `cid_of` gave it, saves hashing."""
         if len(data) > MAX_FILE_BYTES:
             raise FileInvalid(f"the file is larger than {MAX_FILE_BYTES} bytes, the limit.")
-        cid = await asyncio.to_thread(cid_of, data)
+        cid = cid or await asyncio.to_thread(cid_of, data)
         await self._pin(cid, data)
         return cid
 

@@ -54,7 +54,7 @@ class PinnedFiles:
         # No sync, which would hold up the log's: a restarted member pins what it needs anew.
         folder.mkdir(parents=True, exist_ok=True)
         (folder / cid).touch(0o600)
-        return await self._store.put(data)
+        return await self._store.put(data, cid=cid)
 
     async def _release(self, folder: Path, but: Collection[str] = ()) -> None:
         for path in list(folder.glob("baf*")):

@@ -43,11 +43,14 @@ class Settling:
     async def run(self) -> None:
         """Until cancelled, which is when the chain has confirmed a settlement."""
         changed = self._member.shared.changed
-        while True:
-            has_moved_on = partial(self._is_past, self._stage())
-            async with running(retry_forever(self._take_step, self._name, log=log)):
-                while not await changed.until(has_moved_on, _EPOCH_GLANCE_S):
-                    pass
+        try:
+            while True:
+                has_moved_on = partial(self._is_past, self._stage())
+                async with running(retry_forever(self._take_step, self._name, log=log)):
+                    while not await changed.until(has_moved_on, _EPOCH_GLANCE_S):
+                        pass
+        finally:
+            self._files.close()
 
     def _stage(self) -> tuple[object, ...]:
         record = self._member.shared.replicated.record(self._subject)

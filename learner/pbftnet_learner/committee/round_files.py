@@ -84,7 +84,7 @@ class RoundFiles:
         try:
             plain, key = await self._next_model(verdict)
             # Nothing else needs the working copies, and sealing needs memory.
-            self._opened = None
+            await self.close()
             plain_cid = await asyncio.to_thread(cid_of, plain)
             if plain_cid == self._state.plain_model:
                 return self._state.model
@@ -98,12 +98,18 @@ class RoundFiles:
 
     async def plain_cid(self, model: str) -> str:
         """The CID of what the round's agreed model opens to."""
-        self._opened = None
+        await self.close()
         if model not in self._plain_cids:
             file = await pin_model(self._context, model, _PATIENCE_S)
             key = await obtain_key(self._context, file)
             self._plain_cids[model] = await self._member.compute(lambda: cid_of(file.open(key)))
         return self._plain_cids[model]
+
+    def close(self) -> asyncio.Future[None]:
+        """Delete the working copies, off the loop, since freeing gigabytes takes seconds."""
+        updates = self._opened[1].updates if self._opened else {}
+        self._opened = None
+        return asyncio.get_running_loop().run_in_executor(None, updates.clear)
 
     async def _open(self) -> tuple[RoundStart, RoundUploads]:
         if self._opened is None:
