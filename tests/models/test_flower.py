@@ -1,23 +1,28 @@
 """Flower's clients and apps, unchanged."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from sklearn.linear_model import SGDClassifier
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 lazy from flwr import app as flower
 lazy from flwr import client, clientapp, common
 lazy from flwr.clientapp import mod
 
 import pbftnet
-from pbftnet_learner import FlowerLearner
+from pbftnet_learner import FlowerLearner, rehearse
 from pbftnet_learner.trainer.adapting import as_learner
 from pbftnet_learner.weights import read_base
 from tests.models.rounds import assigned, changed, published, update_of
 
 pytestmark = pytest.mark.flower
 
+EXAMPLES = Path(__file__).parents[2] / "examples" / "learning"
 ARRAYS = [np.full(size, 1.0) for size in range(1, 13)]
 
 
@@ -136,6 +141,26 @@ def test_the_trial_before_joining_leaves_a_client_as_it_was(wrap):
 
     update = update_of(as_learner(wrap(Counting())), published([np.zeros(1)]))
     assert update.change("0") == pytest.approx([1])
+
+
+@pytest.mark.parametrize("guided", [False, True])
+def test_honest_clients_of_a_list_with_batch_statistics_are_never_flagged(guided, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = runpy.run_path(EXAMPLES / "flower_client.py")
+    torch.manual_seed(0)
+    *sites, validation = clients = [example["Client"]() for _ in range(5)]
+    digits = example["loader"](0).dataset
+    for place, each in enumerate(clients):
+        each.loader = DataLoader(TensorDataset(*digits[place::5]), 32, shuffle=True)
+    result = rehearse(
+        validation.get_parameters({}),
+        dict(zip("abcd", sites, strict=True)),
+        rounds=8,
+        reference=validation if guided else None,
+    )
+    assert not any(verdict.flags for verdict in result.verdicts)
+    variance = result.weights["5"]
+    assert 0 < variance.min() <= variance.max() < 0.5
 
 
 def message_app(seen, mods=None):
