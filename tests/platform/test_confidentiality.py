@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from itertools import permutations
 
 import psutil
 import pytest
@@ -206,13 +207,23 @@ async def test_a_newcomer_settles_the_open_round_and_the_leaver_reads_no_later_o
     await site.check_settled_once(task, await asyncio.gather(*runs))
 
     leaver, newcomer = member_key(site, 0), member_key(site, 4)
-    _, second, third = await site.verdicts(task)
+    first, second, third = await site.verdicts(task)
     early = SealedFile(published[second.updates[keys[1].address]])
     assert early.key_for(leaver) and not early.key_for(newcomer)
     for cid in (second.updates[keys[0].address], *third.updates.values()):
         file = SealedFile(published[cid])
         assert file.key_for(newcomer)
         assert not any(leaver.unwrap(file.lock, wrap) for wrap in file.wraps.values())
+
+    # Each memory's key needs the one before, and the keys of that round's updates.
+    key = SealedFile(published[task.settings.initial_model]).key_for(leaver)
+    for verdict in (first, second, third):
+        memory = SealedFile(published[verdict.memory])
+        updates = [SealedFile(published[cid]) for cid in verdict.updates.values()]
+        orders = permutations(file.key_for(member_key(site, 2)) for file in updates)
+        guesses = [FileKey.derived(memory.lock.label, [key, *order]) for order in orders]
+        [key] = [guess for guess in guesses if guess.lock == memory.lock]
+        assert memory.open(key) and not memory.wraps
 
 
 async def test_an_update_sealed_for_members_who_have_left_blames_nobody(site):
