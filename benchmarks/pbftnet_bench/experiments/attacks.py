@@ -6,25 +6,20 @@ from dataclasses import dataclass
 import torch
 
 import pbftnet
-from pbftnet_bench.experiments.roster import ROSTER, User, seed_for
+from pbftnet_bench.experiments.roster import User, seed_for
 from pbftnet_learner.models.datasets import Examples
-
-_ATTACKERS = [user for user in ROSTER if user.attacker_type]
 
 
 @dataclass(frozen=True, eq=False)
 class Knowledge:
     """What an attacker sees. Updates are flat, and hold parameters only."""
 
-    user: User
+    rank: int
+    """Its place among the attackers, from 0."""
     round: int
     own: torch.Tensor
     honest: torch.Tensor
     last_aggregate: torch.Tensor
-
-    @property
-    def rank(self) -> int:
-        return _ATTACKERS.index(self.user)
 
     def noise(self, length: torch.Tensor) -> torch.Tensor:
         direction = torch.randn_like(self.own)
@@ -93,7 +88,7 @@ ATTACKS = {
     "alie-noise": Attack(forge=_noisy_alie),
     "inner-product": Attack(forge=lambda known: -2 * known.honest.mean(0)),
     "zero": Attack(forge=lambda known: torch.zeros_like(known.own)),
-    "copy": Attack(forge=lambda known: known.honest[known.rank]),
+    "copy": Attack(forge=lambda known: known.honest[known.rank % len(known.honest)]),
     "stale": Attack(forge=_stale),
     "label-flip": Attack(spoil=_flip_labels),
     "noise": Attack(forge=lambda known: known.noise(known.usual_length)),

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 import pbftnet
-from pbftnet_bench.experiments.roster import ROSTER, seed_for
+from pbftnet_bench.experiments.roster import seed_for
 from pbftnet_learner.exact import Floats
 from pbftnet_learner.formats.update import Update
 from pbftnet_learner.rules import RULES, Judgement, Rule, Uploads
 from pbftnet_learner.selection import Offer
 
 BASELINES = ("random", "greedy", "multi-krum", "nnm-trimmed-mean", "oracle")
-_ATTACKER_COUNT = sum(1 for user in ROSTER if user.attacker_type)
 
 
 class Blind(Rule):
@@ -39,6 +38,9 @@ class Blind(Rule):
 
 
 class _Unbudgeted(Rule):
+    def __init__(self, faulty: int = 0) -> None:
+        self._faulty = faulty
+
     def select(self, offers: Sequence[Offer], budget: int, round: int) -> list[str]:
         return [offer.trainer for offer in offers]
 
@@ -52,7 +54,7 @@ class MultiKrum(_Unbudgeted):
     """Blanchard et al.: keep the n − f updates that are closest to their n − f − 2 neighbours."""
 
     def judge(self, uploads: Uploads, state: bytes) -> Judgement:
-        kept = max(1, len(uploads.trainers) - _ATTACKER_COUNT)
+        kept = max(1, len(uploads.trainers) - self._faulty)
         squares = np.sort(uploads.geometry.parameters.distances**2, axis=1)
         ranking = np.argsort(squares[:, 1 : kept - 1].sum(axis=1), kind="stable")
         farthest = [uploads.trainers[index] for index in ranking[kept:]]
@@ -66,21 +68,22 @@ class NnmTrimmedMean(_Unbudgeted):
 
     def judge(self, uploads: Uploads, state: bytes) -> Judgement:
         count = len(uploads.trainers)
-        kept = max(1, count - _ATTACKER_COUNT)
+        kept = max(1, count - self._faulty)
         ranks = uploads.geometry.parameters.distances.argsort(axis=1).argsort(axis=1)
         self._mixing = (ranks < kept) / kept
         return Judgement(np.ones(count))
 
     def combine(self, name: str, updates: Sequence[Update], weights: Floats) -> Floats:
         mixed = self._mixing @ np.stack([update.change(name).reshape(-1) for update in updates])
-        trim = min(_ATTACKER_COUNT, (len(updates) - 1) // 2)
+        trim = min(self._faulty, (len(updates) - 1) // 2)
         return np.asarray(np.sort(mixed, axis=0)[trim : len(updates) - trim].mean(axis=0))
 
 
 class Oracle(_Unbudgeted):
-    """The mean of all honest users' updates."""
+    """The mean of all honest users' updates, by their listed weights if they have any."""
 
     def __init__(self, attackers: Sequence[str]) -> None:
+        super().__init__()
         self._attackers = attackers
 
     def judge(self, uploads: Uploads, state: bytes) -> Judgement:
@@ -88,9 +91,12 @@ class Oracle(_Unbudgeted):
         return self._exclude(uploads, present, "it is a known attacker's")
 
 
-def load_rule(name: str, seed: int, attackers: Sequence[str]) -> Rule:
-    """The product's rule, the baseline or the user's `module:Class` of this name."""
-    baselines = [Blind(seed), Blind(), MultiKrum(), NnmTrimmedMean(), Oracle(attackers)]
+def load_rule(name: str, seed: int, attackers: Sequence[str], faulty: int) -> Rule:
+    """The product's rule, the baseline or the user's `module:Class` of this name.
+
+    `faulty` is the number of attackers that a baseline is told to expect.
+    """
+    baselines = [Blind(seed), Blind(), MultiKrum(faulty), NnmTrimmedMean(faulty), Oracle(attackers)]
     rules = {name: rule() for name, rule in RULES.items()}
     rules.update(zip(BASELINES, baselines, strict=True))
     if name in rules:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from pbftnet_bench.experiments.results import Round, Settings, summarize
-from pbftnet_bench.experiments.roster import ROSTER
+from pbftnet_bench.experiments.roster import roster
 from pbftnet_bench.experiments.runner import Experiment, prepare_dataset
 lazy from pbftnet_bench.experiments.plots import plot_runs
 
@@ -33,8 +33,8 @@ def compare(
 
 
 def _report(settings: Settings, runs: dict[str, list[Round]], folder: Path) -> None:
-
     results = {rule: {**summarize(rounds), "rounds": rounds} for rule, rounds in runs.items()}
     (folder / "results.json").write_text(json.dumps(msgspec.to_builtins(results), indent=1))
-    types = {user.name: 0 if settings.attack == "none" else user.attacker_type for user in ROSTER}
+    users = roster(settings.users, 0 if settings.attack == "none" else settings.attackers)
+    types = {user.name: user.attacker_type for user in users}
     plot_runs(runs, folder / "figures.png", types)

@@ -19,6 +19,12 @@ class Settings(msgspec.Struct, frozen=True):
     downsample: int = 1
     budget: int = BUDGET
     recipe: Recipe = Recipe()
+    users: int = 20
+    attackers: int = 6
+    reference: int = 0
+    """How many training examples the publisher keeps for its reference."""
+    listed: bool = False
+    """Whether the task lists each user's number of examples as its weight."""
 
 
 class Round(msgspec.Struct, frozen=True):

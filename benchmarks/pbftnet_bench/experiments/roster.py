@@ -3,6 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass
+from itertools import chain, cycle
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from pbftnet_learner.models.datasets import Examples
 
 BUDGET = 1000
 _BIDS = (32, 113, 94, 110, 63, 36, 79, 82, 27, 81, 97, 39, 23, 93, 74, 71, 47, 53, 112, 71)
-_ATTACKER_TYPES = {15: 2, 16: 1, 17: 2, 18: 2, 19: 1, 20: 1}
+_ATTACKER_TYPES = (2, 1, 2, 2, 1, 1)
 _FEWEST_EXAMPLES = 2
 
 
@@ -28,14 +29,29 @@ class User:
         return f"user-{self.number:02}"
 
 
-ROSTER = tuple(
-    User(number, bid, _ATTACKER_TYPES.get(number, 0)) for number, bid in enumerate(_BIDS, 1)
-)
+def roster(users: int, attackers: int) -> tuple[User, ...]:
+    """The first of the paper's users, of whom the last few attack."""
+    if not 0 <= attackers < users <= len(_BIDS):
+        raise pbftnet.ConfigError(
+            f"there can be up to {len(_BIDS)} users, and one must be honest; "
+            f"you asked for {attackers} attackers among {users}"
+        )
+    types = chain([0] * (users - attackers), cycle(_ATTACKER_TYPES))
+    return tuple(map(User, range(1, users + 1), _BIDS, types))
+
+
+ROSTER = roster(len(_BIDS), len(_ATTACKER_TYPES))
 
 
 def seed_for(*purpose: object) -> int:
     """A seed of its own for each use, so that a resumed run draws what an unbroken one would."""
     return zlib.crc32(repr(purpose).encode())
+
+
+def hold_out(examples: Examples, count: int, seed: int) -> tuple[Examples, Examples]:
+    """That many examples at random, and the rest."""
+    held = torch.from_numpy(np.random.RandomState(seed_for("hold", seed)).permutation(len(examples)))
+    return examples[held < count], examples[held >= count] if count else examples
 
 
 def split(examples: Examples, users: int, seed: int, dirichlet: float | None) -> list[Examples]:

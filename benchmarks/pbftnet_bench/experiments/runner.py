@@ -1,6 +1,7 @@
-"""The paper's 20 users learning together, with the committee's own files, verdicts and models."""
+"""The paper's users in a rehearsal that can resume, and whose attackers see all updates."""
 
 from collections.abc import Iterator, Sequence
+from copy import replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,18 +13,18 @@ from pbftnet_bench.experiments.attacks import Attack, Knowledge, load_attack
 from pbftnet_bench.experiments.baselines import Blind, load_rule
 from pbftnet_bench.experiments.cohort import flatten, train_in_turn, train_mlps_together, unflatten
 from pbftnet_bench.experiments.results import Round, Settings
-from pbftnet_bench.experiments.roster import ROSTER, User, seed_for, split
-from pbftnet_learner.formats.container import BadFile
+from pbftnet_bench.experiments.roster import User, hold_out, roster, seed_for, split
+from pbftnet_learner.formats.container import Tensors
 from pbftnet_learner.formats.model import Model, read_model
-from pbftnet_learner.formats.update import encode_changes, read_update
+from pbftnet_learner.formats.update import encode_changes
 from pbftnet_learner.models import build_model, set_weights
 from pbftnet_learner.models.datasets import Dataset, Examples, load_dataset
-from pbftnet_learner.models.sgd import accuracy
+from pbftnet_learner.models.sgd import Recipe, accuracy
+from pbftnet_learner.rehearsal import LocalTask
 from pbftnet_learner.selection import Offer
-from pbftnet_learner.verdict import ONE, Terms, next_model, reach_verdict
+from pbftnet_learner.verdict import ONE, Terms
 from pbftnet_learner.weights import encode_weights
 
-_TASK = "experiment"
 
 
 class Progress(msgspec.Struct):
@@ -34,23 +35,26 @@ class Progress(msgspec.Struct):
     previous_model: bytes
     rule_state: bytes = b""
     rounds: list[Round] = msgspec.field(default_factory=list)
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
 
     def save(self, path: Path) -> None:
-        draft = path.with_name(path.name + ".part")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.msgpack.encode(self))
-            draft.replace(path)
+            pbftnet.write_atomically(path, msgspec.msgpack.encode(self), mode=0o644, replace=True)
         except OSError as error:
             raise pbftnet.ConfigError(f"cannot save progress to {path}: {error}") from error
 
     @staticmethod
     def load(path: Path) -> Progress:
         try:
-            return msgspec.msgpack.decode(path.read_bytes(), type=Progress)
+            saved = msgspec.msgpack.decode(path.read_bytes(), type=Progress)
         except (OSError, msgspec.DecodeError) as error:
             raise pbftnet.ConfigError(f"cannot resume from {path}: {error}") from error
+        if saved.format == 1 and saved.settings.rule == "robust":
+            raise pbftnet.ConfigError(
+                f"{path} holds a run of an earlier version of `robust`; choose another folder"
+            )
+        return saved
 
 
 def prepare_dataset(settings: Settings) -> Dataset:
@@ -70,12 +74,17 @@ class Experiment:
     def __init__(self, settings: Settings, dataset: Dataset | None = None) -> None:
         self._settings = settings
         self._attack = load_attack(settings.attack)
-        self._attackers = [u for u in ROSTER if u.attacker_type and self._attack != Attack()]
-        self._rule = load_rule(settings.rule, settings.seed, [u.name for u in self._attackers])
+        self._users = roster(settings.users, settings.attackers)
+        self._attackers = [u for u in self._users if u.attacker_type and self._attack != Attack()]
+        names = [user.name for user in self._attackers]
+        self._rule = load_rule(settings.rule, settings.seed, names, settings.attackers)
         dataset = dataset or prepare_dataset(settings)
         self._test = dataset.test
-        shares = split(dataset.train, len(ROSTER), settings.seed, settings.dirichlet)
-        self._shares = dict(zip(ROSTER, shares, strict=True))
+        self._validation, train = hold_out(dataset.train, settings.reference, settings.seed)
+        shares = split(train, settings.users, settings.seed, settings.dirichlet)
+        self._shares = dict(zip(self._users, shares, strict=True))
+        sizes = {user.name: len(share) for user, share in self._shares.items()}
+        self._terms = Terms(settings.budget, trainers=sizes if settings.listed else {})
         if spoil := self._attack.spoil:
             for user in self._attackers:
                 self._shares[user] = spoil(self._shares[user], user, dataset.classes, settings.seed)
@@ -101,67 +110,65 @@ class Experiment:
 
     def _play(self, round: int) -> None:
         progress = self.progress
-        base = read_model(progress.model)
-        users = self._uploaders(round)
-        changes = self._train(base, users, round)
+        task = LocalTask(
+            self._rule, self._terms, progress.model, progress.rule_state, encode_changes
+        )
+        base = task.model
+        changes = self._train(base, self._uploaders(round), round)
         attacked = self._forge(base, changes, round)
-        updates, refused = {}, {}
-        for user, change in changes.items():
-            name = user.name
-            try:
-                file = encode_changes(
-                    base, unflatten(base, change), author=name, task=_TASK, round=round
-                )
-                updates[name] = read_update(file, base, author=name, task=_TASK, round=round)
-            except BadFile as reason:
-                refused[name] = str(reason)
-        verdict, progress.rule_state = reach_verdict(
-            rule=self._rule,
-            terms=Terms(self._settings.budget),
-            round=round,
-            base=base,
-            updates=updates,
-            refused=refused,
-            bids={user.name: user.bid for user in users},
-            reputations={},
-            state=progress.rule_state,
+        verdict = task.settle(
+            round,
+            {user.name: unflatten(base, change) for user, change in changes.items()},
+            {user.name: user.bid for user in changes},
+            self._reference(base, round),
         )
         progress.previous_model = progress.model
-        progress.model = next_model(rule=self._rule, base=base, updates=updates, verdict=verdict)
-        set_weights(self._module, read_model(progress.model).tensors)
+        progress.model, progress.rule_state = task.model_file, task.state
+        set_weights(self._module, task.model.tensors)
         progress.rounds.append(Round(verdict, attacked, accuracy(self._module, self._test)))
 
     def _uploaders(self, round: int) -> Sequence[User]:
         """Everyone, unless neither the rule nor the attack would look at the losers' updates."""
         if not isinstance(self._rule, Blind) or self._attack.forge:
-            return ROSTER
-        offers = [Offer(user.name, user.bid, ONE) for user in ROSTER]
+            return self._users
+        offers = [Offer(user.name, user.bid, ONE) for user in self._users]
         winners = self._rule.select(offers, self._settings.budget, round)
-        return [user for user in ROSTER if user.name in winners] or ROSTER
+        return [user for user in self._users if user.name in winners] or self._users
 
     def _train(self, base: Model, users: Sequence[User], round: int) -> dict[User, torch.Tensor]:
-        shares, recipe = [self._shares[user] for user in users], self._settings.recipe
+        shares = [self._shares[user] for user in users]
         seeds = [seed_for("train", self._settings.seed, round, user.number) for user in users]
-        if self._settings.model == "mlp":
-            rows = train_mlps_together(base, shares, recipe, seeds)
-        else:
-            rows = train_in_turn(self._module, base, shares, recipe, seeds)
+        rows = self._fit(base, shares, self._settings.recipe, seeds)
         return dict(zip(users, rows, strict=True))
+
+    def _reference(self, base: Model, round: int) -> Tensors | None:
+        if not len(self._validation):
+            return None
+        recipe = replace(self._settings.recipe, steps=10, batch_size=len(self._validation))
+        seed = seed_for("reference", self._settings.seed, round)
+        return unflatten(base, self._fit(base, [self._validation], recipe, [seed])[0])
+
+    def _fit(
+        self, base: Model, shares: Sequence[Examples], recipe: Recipe, seeds: Sequence[int]
+    ) -> torch.Tensor:
+        if self._settings.model == "mlp":
+            return train_mlps_together(base, shares, recipe, seeds)
+        return train_in_turn(self._module, base, shares, recipe, seeds)
 
     def _forge(self, base: Model, changes: dict[User, torch.Tensor], round: int) -> list[str]:
         """Put the attackers' forgeries into `changes`, and name those who attacked."""
         if (forge := self._attack.forge) is None:
             return [user.name for user in self._attackers if user in changes]
         size = sum(base.tensors[name].size for name in base.parameters)
-        honest = torch.stack([changes[u][:size] for u in ROSTER if u not in self._attackers])
+        honest = torch.stack([changes[u][:size] for u in self._users if u not in self._attackers])
         previous = read_model(self.progress.previous_model)
         last_aggregate = (flatten(base, base.tensors) - flatten(base, previous.tensors))[:size]
         attacked = []
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed_for("forge", self._settings.seed, round))
-            for user in self._attackers:
+            for rank, user in enumerate(self._attackers):
                 own = changes[user][:size]
-                forged = forge(Knowledge(user, round, own, honest, last_aggregate))
+                forged = forge(Knowledge(rank, round, own, honest, last_aggregate))
                 if not torch.equal(forged, own):
                     attacked.append(user.name)
                     own.copy_(forged)

@@ -33,6 +33,14 @@ def experiment(
     dirichlet: Annotated[
         float | None, typer.Option(metavar="ALPHA", help="Skew the users' classes. Default: IID.")
     ] = None,
+    users: Annotated[int, typer.Option(help="How many of the paper's take part.")] = DEFAULT.users,
+    attackers: Annotated[int, typer.Option(help="How many of them attack.")] = DEFAULT.attackers,
+    reference: Annotated[
+        int, typer.Option(min=0, metavar="EXAMPLES", help="Keep these for a publisher's reference.")
+    ] = DEFAULT.reference,
+    listed: Annotated[
+        bool, typer.Option("--listed", help="Weigh the users by their numbers of examples.")
+    ] = DEFAULT.listed,
     rounds: Annotated[int, typer.Option(min=1)] = 30,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = DEFAULT.seed,
     budget: Annotated[int, typer.Option(min=0, help="For each round.")] = DEFAULT.budget,
@@ -47,7 +55,7 @@ def experiment(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the rates as JSON.")] = False,
 ) -> None:
-    """Run the paper's 20 users through the committee's own scoring, selection and aggregation."""
+    """Run the paper's users through the committee's own scoring, selection and aggregation."""
     settings = Settings(
         dataset=dataset,
         model=model,
@@ -57,6 +65,10 @@ def experiment(
         downsample=downsample,
         budget=budget,
         recipe=Recipe(steps, batch_size, learning_rate, momentum),
+        users=users,
+        attackers=attackers,
+        reference=reference,
+        listed=listed,
     )
     runs: dict[str, list[Round]] = {name: [] for name in rule or [DEFAULT.rule]}
     progress = Console(stderr=True)
