@@ -41,3 +41,13 @@ def ratio(numerator: Any, denominator: Any) -> Floats:
 def root(squares: Any) -> Floats:
     """The square root of what only rounding can have made negative."""
     return np.asarray(np.sqrt(np.maximum(squares, 0.0)))
+
+
+def dot(left: Floats, right: Floats) -> Floats:
+    """Inner products along the last axis."""
+    return np.asarray(total((left * right).T))
+
+
+def unit(vectors: Floats) -> Floats:
+    """Each vector along the last axis at length 1, or 0 if it has none."""
+    return ratio(vectors, root(dot(vectors, vectors))[..., None])

@@ -42,6 +42,11 @@ class Gram:
     def cosines(self) -> Floats:
         return ratio(self.products, self.norms[:, None] * self.norms[None, :])
 
+    @cached_property
+    def gaps(self) -> Floats:
+        """The distances between their directions, as unit vectors."""
+        return root(2 - 2 * self.cosines)
+
     def products_with(self, weights: Floats) -> Floats:
         """Each vector's inner product with the weighted sum of them all."""
         return np.asarray(total(self.products * weights[:, None]))
@@ -99,6 +104,18 @@ class Geometry:
     a rule can compare across rounds with a state that does not grow with the model."""
     model: Landmark
     reference: Landmark | None
+    model_buffers: float
+    """The length of the model's buffers."""
+
+    @cached_property
+    def size(self) -> int:
+        """How many numbers the model's parameters hold."""
+        return int(total(self.layers.sizes)[0])
+
+    @property
+    def chance(self) -> float:
+        """About the cosine that two random directions have."""
+        return float(1 / root(self.size))
 
 
 def measure(base: Model, updates: Sequence[Update], reference: Update | None = None) -> Geometry:
@@ -120,6 +137,7 @@ def measure(base: Model, updates: Sequence[Update], reference: Update | None = N
         sketches=sketches[:count],
         model=landmark(-1),
         reference=None if reference is None else landmark(count),
+        model_buffers=float(root(buffer_products[-1, -1])),
     )
 
 

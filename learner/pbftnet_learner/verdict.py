@@ -136,7 +136,11 @@ def reach_verdict(
     scores = dict(zip(trainers, fixed_point, strict=True)) | dict.fromkeys(refused, -ONE)
     flags = {**judgement.flags, **refused}
     offers = [Offer(t, bids[t], scores[t], listed[t]) for t in trainers if t not in flags]
-    eligible = [offer for offer in offers if _objection(offer, terms) is None]
+    objections = {
+        offer.trainer: judgement.passed_over.get(offer.trainer) or _objection(offer, terms)
+        for offer in offers
+    }
+    eligible = [offer for offer in offers if objections[offer.trainer] is None]
     winners = set(rule.select(eligible, terms.budget, round))
 
     bought = np.array([trainer in winners for trainer in trainers], bool)
@@ -147,9 +151,9 @@ def reach_verdict(
         scores=dict(sorted(scores.items())),
         flags=dict(sorted(flags.items())),
         passed_over={
-            offer.trainer: _objection(offer, terms) or "the budget bought better value from others"
-            for offer in offers
-            if offer.trainer not in winners
+            trainer: objection or "the budget bought better value from others"
+            for trainer, objection in objections.items()
+            if trainer not in winners
         },
         payments={winner: bids[winner] for winner in sorted(winners)},
         weights=dict(zip(sorted(winners), weights.tolist(), strict=True)),

@@ -60,7 +60,10 @@ def encoded_sentences() -> tuple[Examples, nn.Module]:
 
     All before that block is frozen, so it runs once. The block itself is returned too.
     """
-    encoder, tokenizer = AutoModel.from_pretrained(_ENCODER), AutoTokenizer.from_pretrained(_ENCODER)
+    encoder, tokenizer = (
+        AutoModel.from_pretrained(_ENCODER),
+        AutoTokenizer.from_pretrained(_ENCODER),
+    )
     block = encoder.encoder.layer[-1]
     states, labels = [], []
     hook = block.intermediate.register_forward_pre_hook(lambda _, x: states.append(x[0][:, 0]))

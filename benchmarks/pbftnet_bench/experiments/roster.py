@@ -50,7 +50,9 @@ def seed_for(*purpose: object) -> int:
 
 def hold_out(examples: Examples, count: int, seed: int) -> tuple[Examples, Examples]:
     """That many examples at random, and the rest."""
-    held = torch.from_numpy(np.random.RandomState(seed_for("hold", seed)).permutation(len(examples)))
+    held = torch.from_numpy(
+        np.random.RandomState(seed_for("hold", seed)).permutation(len(examples))
+    )
     return examples[held < count], examples[held >= count] if count else examples
 
 

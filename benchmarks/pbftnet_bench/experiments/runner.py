@@ -26,7 +26,6 @@ from pbftnet_learner.verdict import ONE, Terms
 from pbftnet_learner.weights import encode_weights
 
 
-
 class Progress(msgspec.Struct):
     """All that a run needs in order to go on."""
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
+
 from pbftnet_learner.aggregation import median, weighted_sum
 from pbftnet_learner.exact import Floats
 from pbftnet_learner.formats.model import Model
@@ -31,6 +33,11 @@ class Uploads:
     reference: Update | None = None
     """What the publisher's own validation data makes of the model, if it sent that."""
 
+    @property
+    def sizes(self) -> Floats:
+        """The listed weights, or ones."""
+        return np.ones(len(self.trainers)) if self.listed is None else self.listed
+
     @cached_property
     def geometry(self) -> Geometry:
         return measure(self.base, self.updates, self.reference)
@@ -50,6 +57,8 @@ class Judgement:
     """A factor on each update's length."""
     state: bytes = b""
     """Handed back to `judge` in the next round."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Others that are not to be bought, though nothing is wrong with them, and why."""
     no_reference: str = "the rule uses none"
     """Why the publisher's reference played no part; empty if it did."""
 

@@ -1,265 +1,145 @@
-"""The robust rule's checks on one round's updates. docs/scoring.md gives the reasoning."""
+"""The robust rule's checks. Each gives a reason for every update that it doubts, by its index.
 
-from collections.abc import Sequence
+docs/scoring.md has the reasoning.
+"""
+
+from copy import replace
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from pbftnet_learner.exact import Floats, Mask, ratio, root, total
-from pbftnet_learner.rules.robust.features import Evidence
-from pbftnet_learner.rules.robust.history import Memory
+from pbftnet_learner.exact import Floats, Mask, dot, ratio, root, total, unit
+from pbftnet_learner.geometry import Geometry
+from pbftnet_learner.rules.robust import thresholds
+from pbftnet_learner.rules.robust.features import Features
 
-# The fewest updates that have a majority, and the fewest whose overlaps say anything.
-_SMALL_CROWD, _LARGE_CROWD = 3, 8
-_TRUSTED_BELOW_SUSPICION = 0.2
-# Multiples of the median.
-_EMPTY, _ABSURD = 0.05, 8.0
-_LEAST_SUBSTANCE = 0.3
-# Distances between directions.
-_ROUNDING, _SAME_WORK = 1e-3, 0.05
-# Shares of the usual distance to the second nearest direction.
-_TOGETHER, _APART = 0.6, 0.9
-_BLOC = 3
-_CONSENSUS = 0.15
-_RESPONSIVE = 0.25
-_ALLOWANCE = 0.6
-_SETTLED_AFTER_ROUNDS = 5
-# Allies overlap this many times more with each other than with the rest.
-_ALLIED = 8.0
-# Of an update's squared length.
-_TELLING_SHARE = 0.15
-# Cosines between sketches are no more precise than this.
-_LEAST_SPREAD = 0.02
+type Findings = dict[int, str]
 
 
-@dataclass(frozen=True)
-class _Norm:
-    """What the crowd shows on one cosine."""
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A round's updates, and the baseline set: those that show what is usual."""
 
-    median: float
-    spread: float
+    geometry: Geometry
+    features: Features
+    original: Mask
+    """The updates that are neither empty nor copies."""
+    baseline: Mask
 
-    @property
-    def opposed_below(self) -> float:
-        """Negative, and too low to be an honest trainer's bad day."""
-        return min(0, self.median - 2 * self.spread) - 0.75 * self.spread
+    @classmethod
+    def of(cls, geometry: Geometry, features: Features, original: Mask) -> Comparison:
+        everyone = cls(geometry, features, original, np.ones_like(original))
+        return everyone.narrowed(original)
 
-    @property
-    def absent_below(self) -> float:
-        """Far short of a crowd that is nearly unanimous."""
-        return min(self.median / 3, self.median - 5 * self.spread)
+    def narrowed(self, chosen: Mask) -> Comparison:
+        """With only these in the baseline, if that leaves any."""
+        baseline = self.baseline & chosen
+        return replace(self, baseline=baseline) if baseline.any() else self
 
+    def usual(self, figures: Floats, among: Mask | bool = True) -> float:
+        """The baseline's median. Of two in the middle it is the higher, so two can be compared."""
+        ranked = np.sort(figures[self.baseline & among])
+        return float(ranked[len(ranked) // 2]) if len(ranked) else 0.0
 
-class Hearing:
-    """Each check compares with the updates that the earlier ones have left clear."""
+    @cached_property
+    def others(self) -> Mask:
+        """A row for each update, which leaves it out."""
+        return ~np.eye(len(self.baseline), dtype=bool)
 
-    def __init__(self, trainers: Sequence[str], evidence: Evidence, memory: Memory) -> None:
-        self.flags: dict[str, str] = {}
-        self.clear = np.ones(len(trainers), bool)
-        self.margin = np.ones(len(trainers))
-        """1 for an update well clear of every bar, down to 0.1 for one that barely passed."""
-        self.bloc_sizes = np.ones(len(trainers))
-        self.response = np.zeros(len(trainers))
-        self.usual_length = memory.usual_length
-        self._trainers = trainers
-        self._evidence = evidence
-        self._memory = memory
-        self._gram = evidence.geometry.parameters
-        self._gaps = root(2 - 2 * self._gram.cosines)
-
-    def hold(self) -> None:
-        self._check_lengths()
-        self._check_duplicates()
-        self._check_replays()
-        self._check_buffers()
-        self._check_layers()
-        self._find_blocs()
-        self.response = self._evidence.mean_response(self._crowd())
-        # The second pass sets its bars without those whom the first has caught.
-        for _ in range(2):
-            self._check_against_model()
-            self._check_against_own_past()
-            self._check_against_peers()
-        self._check_conduct()
-        self._check_substance()
-
-    def _check_lengths(self) -> None:
-        lengths, remembered = self._gram.norms, self._memory.usual_length
-        self._flag(lengths == 0, "it changes no parameter")
-        crowd = lengths[self._crowd()]
-        if len(crowd) >= _SMALL_CROWD:
-            self.usual_length = float(np.median(crowd))
-        elif remembered and len(crowd):
-            # With no majority, the past stands in for one, and is let go of gradually.
-            self.usual_length = float(np.clip(crowd.min(), remembered / 2, remembered * 2))
-        elif len(crowd):
-            # With no past either, nobody can be blamed. Clipping limits the harm.
-            model_norm = self._evidence.geometry.model.norm
-            self.usual_length = min(float(crowd.min()), model_norm or np.inf)
-            return
-        relative = ratio(lengths, self.usual_length)
-        self._flag(relative > _ABSURD, "it is {:.3g} times as long as the usual update", relative)
-        self._flag(relative < _EMPTY, "it is only {:.2g} of the usual update's length", relative)
-
-    def _check_duplicates(self) -> None:
-        """The same work is bought once, from whoever has the better record."""
-        limit = _same_work_limit(self._gaps[np.triu(self.clear[:, None] & self.clear, 1)])
-        kept = np.zeros_like(self.clear)
-        for index in np.argsort(self._evidence.suspicion, kind="stable"):
-            if (twins := kept & (self._gaps[index] <= max(limit, _ROUNDING))).any():
-                original = self._trainers[twins.argmax()]
-                self._flag_one(index, f"it duplicates the update of {original}")
-            kept[index] = self.clear[index]
-
-    def _check_replays(self) -> None:
-        """Where most repeat themselves, as when the model has not moved, no limit is reached."""
-        authors = sorted(self._memory.records.keys() | set(self._trainers))
-        if not self._memory.records or self.clear.sum() < _SMALL_CROWD:
-            return
-        gaps = self._evidence.gaps_to_past(authors)
-        own = gaps[np.arange(len(gaps)), np.searchsorted(authors, self._trainers)]
-        nearest = gaps.min(axis=1)
-        limit = _same_work_limit(nearest[self.clear]) - _ROUNDING
-        self._flag(own < limit, "it repeats its author's last update")
-        usual = np.median(nearest[self.clear])
-        for index in np.flatnonzero(nearest < np.minimum(own, usual) / 2 - _ROUNDING):
-            self._flag_one(index, f"it repeats the last update of {authors[gaps[index].argmin()]}")
-
-    def _check_buffers(self) -> None:
-        if (crowd := self._crowd()).sum() >= _SMALL_CROWD:
-            distances = np.median(self._evidence.geometry.buffers.distances[:, crowd], axis=1)
-            relative = ratio(distances, np.median(distances[crowd]))
-            reason = "its buffers lie {:.3g} times as far from the others' as is usual"
-            self._flag(relative > _ABSURD, reason, relative)
-
-    def _check_layers(self) -> None:
-        """Whatever the data, backpropagation moves all layers with the model or all against it."""
-        if (crowd := self._crowd()).sum() < _SMALL_CROWD:
-            return
-        layers = self._evidence.geometry.layers
-        usual = np.median(layers.with_model[:, crowd], axis=1, keepdims=True)
-        # A small tensor has a large cosine by chance.
-        chance = np.maximum(2 * _LEAST_SPREAD, ratio(2, root(layers.sizes)))
-        opposed = (usual > _LEAST_SPREAD) & (layers.with_model < -np.maximum(usual / 2, chance))
-        share, rest = layers.share(opposed), layers.with_model_over(~opposed)
-        reason = "its layers contradict each other: {:.0%} of it unlearns what the rest learns"
-        learns = rest > 2 * _LEAST_SPREAD * (1 - self._evidence.suspicion)
-        self._flag((share > _TELLING_SHARE) & learns, reason, share)
-
-    def _find_blocs(self) -> None:
-        """Those who move as one share one voice. That is no accusation: their data may be alike."""
-        if self.clear.sum() < _LARGE_CROWD:
-            return
-        others = self.clear & ~np.eye(len(self.clear), dtype=bool)
-        second_nearest = np.sort(np.where(others, self._gaps, np.inf), axis=1)[:, 1]
-        relative = ratio(self._gaps, np.median(second_nearest[self.clear]))
-        closeness = np.clip((_APART - relative) / (_APART - _TOGETHER), 0, 1)
-        # Noise hides closeness, but not that allies have far more in common than with the rest.
-        background = np.maximum(self._evidence.substance(self.clear, 2 / 3), _LEAST_SPREAD)
-        contrasts = np.where(others, self._evidence.overlaps / background[:, None], 0.0)
-        usual_contrast = np.median(np.sort(contrasts, axis=1)[self.clear, -2])
-        aloof = contrasts > max(_ALLIED, 2 * usual_contrast)
-        ties = np.where(others, np.maximum(closeness, aloof & aloof.T), 0.0)
-        # One close neighbour is common by chance, so a first ally counts for nothing.
-        allies = total(ties.T)
-        self.bloc_sizes = 1 + allies * np.clip(allies - 1, 0, 1)
-
-    def _check_against_model(self) -> None:
-        cosines = self._evidence.with_model
-        if self._memory.records and (norm := self._norm(cosines, self._crowd())):
-            # The model is wrong about rare data too. Unlike fabricated data, that overlaps with
-            # the crowd's and responds to the model, and so earns a lower bar.
-            strict = max(norm.opposed_below, norm.absent_below)
-            allowance = max(strict, 0) + _ALLOWANCE * np.maximum(self.response, 0)
-            realness = np.clip(self._substance() / _LEAST_SUBSTANCE - 1.5, 0, 1)
-            bar = strict - np.maximum(realness, self._responsive()) * allowance
-            self._require(cosines, bar, norm, "it works against what the model has learnt")
-
-    def _check_against_own_past(self) -> None:
-        has_past = np.asarray(self._evidence.habits.any(axis=1))
-        cosines = self._evidence.with_own_past
-        if (norm := self._norm(cosines, self._crowd() & has_past)) and norm.median > norm.spread:
-            # Data may change, so only a reversal counts, and not a lack of resemblance.
-            bar = min(norm.opposed_below, -norm.median / 2)
-            reason = "it reverses its author's earlier updates"
-            self._require(np.where(has_past, cosines, 1), bar, norm, reason)
-
-    def _check_against_peers(self) -> None:
-        if (crowd := self._crowd()).sum() < _SMALL_CROWD:
-            return
-        cosines = self._evidence.with_peers(crowd)
-        # Trainers with skewed data disagree as a matter of course; then there is no consensus.
-        if (norm := self._norm(cosines, crowd)) and norm.median > max(norm.spread, _CONSENSUS):
-            bar = min(norm.opposed_below, -norm.median / 2)
-            if not self._memory.records:
-                # In the first round there is no other witness against labels that mean nothing.
-                bar = max(bar, norm.absent_below)
-            self._require(cosines, bar, norm, "it disagrees with a consensus of the other updates")
-
-    def _check_conduct(self) -> None:
-        crowd = self._crowd()
-        evidence = self._evidence
-        conduct = evidence.mean_with_model + self.response / 2
-        settled = evidence.rounds >= _SETTLED_AFTER_ROUNDS
-        if norm := self._norm(conduct, crowd & settled):
-            # A bad past is not held against an update that is better than most.
-            doubtful = settled & (evidence.with_model < np.median(evidence.with_model[crowd]))
-            cosines = np.where(doubtful, conduct, 1)
-            reason = "its author's updates have long run against the model and the others"
-            self._require(cosines, norm.opposed_below, norm, reason)
-
-    def _check_substance(self) -> None:
-        if self._crowd().sum() >= _LARGE_CROWD:
-            substance = self._substance()
-            bars = _LEAST_SUBSTANCE * (1 + self._evidence.suspicion / 2)
-            reason = (
-                "it looks like noise or the model's own past steps: "
-                "it has {:.2f} of the usual overlap with the other updates"
-            )
-            self._flag((substance < bars) & ~self._responsive(), reason, substance)
-
-    def _responsive(self) -> Mask:
-        """Who responds to the model's steps as clearly as only real data does."""
-        return self.response > max(float(np.median(self.response[self._crowd()])) / 2, _RESPONSIVE)
-
-    def _substance(self) -> Floats:
-        """As a share of the crowd's median. Too small a crowd gives everyone 1."""
-        if (crowd := self._crowd()).sum() >= _LARGE_CROWD:
-            substance = self._evidence.substance(crowd)
-            if (usual := float(np.median(substance[crowd]))) > 0:
-                return substance / usual
-        return np.ones(len(crowd))
-
-    def _crowd(self) -> Mask:
-        """Who sets the bars: independent trainers with a clean record, if they are the majority."""
-        trusted = self.clear & (self._evidence.suspicion < _TRUSTED_BELOW_SUSPICION)
-        trusted &= self.bloc_sizes < _BLOC
-        return trusted if 2 * trusted.sum() > self.clear.sum() else self.clear.copy()
-
-    @staticmethod
-    def _norm(cosines: Floats, crowd: Mask) -> _Norm | None:
-        if (count := int(crowd.sum())) < _SMALL_CROWD:
-            return None
-        median = float(np.median(cosines[crowd]))
-        deviation = 1.4826 * float(np.median(np.abs(cosines[crowd] - median)))
-        # A few updates often look more alike than their kind really is.
-        return _Norm(median, max(deviation, _LEAST_SPREAD) * (1 + 4 / count))
-
-    def _require(self, cosines: Floats, bar: float | Floats, norm: _Norm, reason: str) -> None:
-        """Recent flags raise a trainer's bar, by up to one spread."""
-        reason += f": cosine {{:z.2f}}, where the median is {norm.median:z.2f}"
-        self._flag(cosines < bar + norm.spread * self._evidence.suspicion, reason, cosines)
-        self.margin = np.minimum(self.margin, np.clip((cosines - bar) / norm.spread, 0.1, 1))
-
-    def _flag(self, guilty: Mask, reason: str, figures: Floats | None = None) -> None:
-        for index in np.flatnonzero(guilty):
-            self._flag_one(index, reason if figures is None else reason.format(figures[index]))
-
-    def _flag_one(self, index: np.intp, reason: str) -> None:
-        self.flags.setdefault(self._trainers[int(index)], reason)
-        self.clear[index] = False
+    @cached_property
+    def is_real(self) -> Mask:
+        """Whose updates recoil as clearly as only real data makes them."""
+        usual = thresholds.REAL_SHARE * self.usual(self.features.recoil)
+        return self.features.recoil > max(thresholds.REAL_RECOIL, usual)
 
 
-def _same_work_limit(gaps: Floats) -> float:
-    """Honest trainers with the same data and large batches come close too, so look at the rest."""
-    return min(_SAME_WORK, float(np.median(gaps)) / 4) if gaps.size else 0.0
+def unlearning(seen: Comparison) -> Findings:
+    """Wrong labels, fabricated data and reversed updates.
+
+    The model is wrong about rare data too, but real data makes up for that with its recoil.
+    """
+    features = seen.features
+    conduct, known = features.conduct, features.turns > 0
+    bar = min(seen.usual(conduct), 0) - thresholds.UNLEARNING - seen.geometry.chance
+    reason = "it works against what the model has learnt: cosine {:z.2f}"
+    return findings(known & (conduct < bar), reason, features.alignment)
+
+
+def no_recoil(seen: Comparison, reference_recoil: float) -> Findings:
+    """Reversed updates in disguise, and echoes of the model's own steps."""
+    recoil, turns = seen.features.recoil, seen.features.turns
+    if max(seen.usual(recoil, turns > 0), reference_recoil) < thresholds.CLEAR_RECOIL:
+        return {}
+    bar = -thresholds.WRONG_RECOIL - seen.geometry.chance - ratio(thresholds.CLEAR_RECOIL, turns)
+    reason = "it asks for more of each step that the model has taken: recoil {:z.2f}"
+    return findings(recoil < bar, reason, recoil)
+
+
+def reversal(seen: Comparison) -> Findings:
+    """A trainer who turns. For a newcomer, the other updates stand in for its past."""
+    features, found = seen.features, {}
+    comparisons = [(features.with_own_past, features.has_past, "its author's earlier updates")]
+    if not features.has_past.all() and seen.baseline.sum() > 2:
+        rows = zip(seen.geometry.parameters.cosines, seen.others & seen.baseline, strict=True)
+        with_peers = np.array([np.sort(row[peers])[peers.sum() // 2] for row, peers in rows])
+        comparisons += [(with_peers, ~features.has_past, "what the other updates agree on")]
+    for cosines, judged, what in comparisons:
+        if (usual := seen.usual(cosines, judged)) > thresholds.REVERSAL:
+            bar = -max(thresholds.REVERSAL, usual / 2) - seen.geometry.chance
+            reason = f"it reverses {what}: cosine {{:z.2f}}"
+            found |= findings(judged & (cosines < bar), reason, cosines)
+    return found
+
+
+def opposed_layers(seen: Comparison) -> Findings:
+    """Whatever the data, backpropagation moves all layers with the model or all against it."""
+    layers, error = seen.geometry.layers, thresholds.SKETCH_ERROR
+    usual = np.median(layers.with_model[:, seen.baseline], axis=1, keepdims=True)
+    # A small tensor has a large cosine by chance.
+    chance = 2 * np.maximum(error, ratio(1, root(layers.sizes)))
+    opposed = (usual > error) & (layers.with_model < -np.maximum(usual / 2, chance))
+    share, rest_learns = layers.share(opposed), layers.with_model_over(~opposed) > 2 * error
+    reason = "its layers contradict each other: {:.0%} of it unlearns what the rest learns"
+    return findings(
+        (share > thresholds.OPPOSED_LAYERS) & rest_learns & ~seen.is_real, reason, share
+    )
+
+
+def no_overlap(seen: Comparison) -> Findings:
+    """Free riders. Real gradients have a few directions in common, however different the data.
+
+    Noise overlaps with nothing, and neither does the model's own path once that is left out.
+    """
+    features, geometry = seen.features, seen.geometry
+    overlaps, public = geometry.parameters.cosines, np.zeros(len(seen.baseline))
+    step = features.last_step
+    earlier = features.progress - step * dot(features.progress, step)
+    for direction in (step, unit(earlier) * (dot(earlier, earlier) > thresholds.EQUAL_GAP)):
+        along = dot(features.directions, direction)
+        overlaps, public = overlaps - along[:, None] * along[None, :], public + along * along
+    peers = seen.others & seen.original
+    overlap = ratio(total((np.abs(overlaps) * peers).T), peers.sum(axis=1))
+    public, error = root(public), thresholds.SKETCH_ERROR
+    by_chance = thresholds.CHANCES * (geometry.chance + error * public)
+    # Noise that is added for privacy dilutes both parts alike.
+    strength = np.where(public > 3 * error, np.minimum(1, ratio(public, seen.usual(public))), 1)
+    expected = seen.usual(overlap) * strength
+    is_empty = overlap < np.minimum(by_chance, thresholds.LEAST_OVERLAP * expected)
+    reason = "it looks like noise or the model's own steps: it has {:.2f} of the usual overlap"
+    return findings(is_empty & ~seen.is_real, reason, ratio(overlap, expected))
+
+
+def wild_buffers(seen: Comparison) -> Findings:
+    """The median keeps them out of the model, and this keeps them from being paid."""
+    lengths = seen.geometry.buffers.norms
+    lower_median = -seen.usual(-lengths)
+    relative = ratio(lengths, max(lower_median, seen.geometry.model_buffers))
+    reason = "its buffers move {:.3g} times as far as is usual"
+    return findings(relative > thresholds.ABSURD_BUFFERS, reason, relative)
+
+
+def findings(chosen: Mask, reason: str, *figures: Floats) -> Findings:
+    """The reason for each chosen update, with its own figures filled in."""
+    indices = np.flatnonzero(chosen).tolist()
+    return {index: reason.format(*(each[index] for each in figures)) for index in indices}

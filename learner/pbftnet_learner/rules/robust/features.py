@@ -1,108 +1,70 @@
 """The figures that the robust rule weighs, one for each update. None depends on its length."""
 
-from functools import cached_property
+from collections.abc import Sequence
 
 import numpy as np
 
-from pbftnet_learner.exact import Floats, Mask, ratio, root, total
-from pbftnet_learner.geometry import Geometry
+from pbftnet_learner.exact import Floats, Mask, dot, unit
+from pbftnet_learner.geometry import Landmark
+from pbftnet_learner.rules.robust import thresholds
 from pbftnet_learner.rules.robust.history import (
     Memory,
-    Record,
-    dot,
-    pack_direction,
-    unit,
+    Trend,
+    pack_directions,
+    running_mean,
     unpack_directions,
     unpack_floats,
 )
 
-_MEAN_OVER_ROUNDS = 10
 
+class Features:
+    """How some updates lie to the model's path, and to their authors' earlier updates."""
 
-class Evidence:
-    def __init__(self, geometry: Geometry, memory: Memory, records: list[Record]) -> None:
-        self.geometry = geometry
-        self.directions = unit(geometry.sketches)
-        self.packed = [pack_direction(sketch) for sketch in geometry.sketches]
-        self.habits = unit(unpack_directions([record.habit for record in records]))
-        self.suspicion = np.array([record.suspicion for record in records])
-        self.rounds = np.array([record.rounds for record in records])
-        self._memory = memory
-        self._records = records
-        self._progress = unit(geometry.model.sketch - unpack_floats(memory.first_model))
-        self._last_step = unit(geometry.model.sketch - unpack_floats(memory.last_model))
+    def __init__(
+        self,
+        sketches: Floats,
+        with_model: Floats,
+        trends: Sequence[Trend],
+        model: Landmark,
+        memory: Memory,
+    ) -> None:
+        self.directions = unit(sketches)
+        self.packed = pack_directions(sketches)
+        self.progress = unit(model.sketch - unpack_floats(memory.first_model))
+        self.last_step = unit(model.sketch - unpack_floats(memory.last_model))
 
-    @cached_property
-    def with_model(self) -> Floats:
+        self.alignment: Floats = (with_model + dot(self.directions, self.progress)) / 2
         """The mean of two cosines: with the model, and with all that it has learnt in this task.
 
         Labels that the model mostly predicts make it more confident, whichever classes they are.
         Wrong labels and reversed gradients make it unlearn.
         """
-        return (self.geometry.model.cosines + dot(self.directions, self._progress)) / 2
 
-    @cached_property
-    def with_own_past(self) -> Floats:
-        """The cosine with the trainer's habit. Skewed data pulls the same way in every round."""
-        return dot(self.directions, self.habits)
+        self._smoothed = unit(unpack_directions([trend.smoothed for trend in trends]))
+        self.has_past: Mask = np.asarray(self._smoothed.any(axis=1))
+        self.with_own_past = dot(self.directions, self._smoothed)
 
-    def with_peers(self, crowd: Mask) -> Floats:
-        """The median cosine with the crowd's other updates."""
-        cosines = self.geometry.parameters.cosines
-        everyone = np.arange(len(crowd))
-        return np.array([np.median(cosines[i, crowd & (everyone != i)]) for i in everyone])
+        last = unit(unpack_directions([trend.last for trend in trends]))
+        turned = np.array([0 < trend.round == memory.round for trend in trends])
+        turned &= self.last_step.any()
+        self.turns = np.array([trend.turns for trend in trends]) + turned
 
-    @cached_property
-    def mean_with_model(self) -> Floats:
-        return self._running_mean([record.with_model for record in self._records], self.with_model)
+        def mean(before: list[float], now: Floats) -> Floats:
+            return np.where(turned, running_mean(np.array(before), now, self.turns), before)
 
-    def mean_response(self, crowd: Mask) -> Floats:
-        """The running mean cosine between how an update has turned and how the crowd's have.
+        recoil = -dot(unit(self.directions - last), self.last_step)
+        self.recoil = mean([trend.recoil for trend in trends], recoil)
+        """The running mean cosine between how an update has turned and the last step, reversed.
 
-        Each step of the model turns all true gradients of real data the same way, even near
-        convergence. It turns reversed ones the other way, and fabricated ones not at all.
+        Once the model has taken a step, a true gradient asks for less of it, whatever the data
+        and the loss. A reversed one asks for more, and a made-up one does not notice.
         """
-        last = unit(unpack_directions([record.last for record in self._records]))
-        turns = unit(self.directions - last) * last.any(axis=1, keepdims=True)
-        others = total(turns[crowd]) - turns * crowd[:, None]
-        before = [record.response for record in self._records]
-        return self._running_mean(before, dot(turns, unit(others)))
+        self.mean_alignment = mean([trend.alignment for trend in trends], self.alignment)
+        self.conduct: Floats = self.alignment + thresholds.RECOIL_WEIGHT * self.recoil
 
-    @cached_property
-    def overlaps(self) -> Floats:
-        """The cosines between updates, less the part that anyone can read off the public models."""
-        overlaps = self.geometry.parameters.cosines
-        basis: list[Floats] = []
-        for public in (self._last_step, self._progress):
-            for earlier in basis:
-                public = public - earlier * dot(public, earlier)
-            if dot(public, public) > 1e-6:
-                basis.append(unit(public))
-                along = dot(self.directions, basis[-1])
-                overlaps = overlaps - along[:, None] * along[None, :]
-        return overlaps
-
-    def substance(self, crowd: Mask, share: float = 1.0) -> Floats:
-        """An update's mean overlap, in either sign, with the least related `share` of the crowd.
-
-        Real gradients have a few directions in common, however different the data. Noise overlaps
-        with nothing, and a replay of the model's own steps has nothing left to overlap with.
-        """
-        others = crowd[:, None] & ~np.eye(len(crowd), dtype=bool)
-        ranked = np.sort(np.where(others, np.abs(self.overlaps), np.inf), axis=0)
-        count = int(share * (crowd.sum() - 1))
-        return ratio(total(ranked[:count]), count)
-
-    def gaps_to_past(self, trainers: list[str]) -> Floats:
-        """The distance from each update's direction to that of each trainer's last upload."""
-        now = unpack_directions(self.packed)
-        records = self._memory.records
-        past = unpack_directions([records.get(name, Record()).last for name in trainers])
-        lengths = root(dot(now, now)[:, None] * dot(past, past)[None, :])
-        return root(2 - 2 * ratio(now @ past.T, lengths))
-
-    def _running_mean(self, before: list[float], now: Floats) -> Floats:
-        """It starts with a trainer's second update, the first that can have turned."""
-        uptake = ratio(1, np.minimum(self.rounds, _MEAN_OVER_ROUNDS))
-        mean: Floats = (1 - uptake) * np.array(before) + uptake * now
-        return mean
+    def trends(self, round: int, flagged: Mask) -> list[Trend]:
+        uptake = np.where(flagged, thresholds.FLAGGED_UPTAKE, 2 * thresholds.UPTAKE)[:, None]
+        smoothed = pack_directions((1 - uptake) * self._smoothed + uptake * self.directions)
+        figures = (self.mean_alignment, self.recoil, self.turns)
+        columns = (self.packed, smoothed, *(each.tolist() for each in figures))
+        return [Trend(round, *row) for row in zip(*columns, strict=True)]

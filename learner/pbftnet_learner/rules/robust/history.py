@@ -5,34 +5,45 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from pbftnet_learner.exact import Floats, ratio, root, total
+from pbftnet_learner.exact import Floats, ratio
 from pbftnet_learner.geometry import SKETCH_SIZE
+from pbftnet_learner.rules.robust import thresholds
 
-_FORGET_AFTER_ROUNDS = 200
 
-
-class Record(msgspec.Struct, frozen=True):
-    """One trainer's past."""
+class Trend(msgspec.Struct, frozen=True):
+    """Where one author's updates have been going."""
 
     round: int = 0
-    suspicion: float = 0.0
-    """A decaying share of flagged uploads, from 0 to 1."""
-    rounds: int = 0
-    with_model: float = 0.0
-    response: float = 0.0
-    """Running means of two figures of `Evidence`, over this many rounds."""
+    """Of its last update."""
     last: bytes = bytes(SKETCH_SIZE)
-    """The direction of the last upload."""
-    habit: bytes = bytes(SKETCH_SIZE)
-    """The smoothed direction of earlier uploads."""
+    """The direction of that update."""
+    smoothed: bytes = bytes(SKETCH_SIZE)
+    """The smoothed direction of all its updates."""
+    alignment: float = 0.0
+    recoil: float = 0.0
+    """Both are running means, over this many `turns`."""
+    turns: int = 0
+
+
+class Credit(msgspec.Struct, frozen=True):
+    """What the publisher's references have said of one trainer."""
+
+    worth: float = 1.0
+    agreement: float = 0.0
+    """Both are running means, over this many `rounds`."""
+    rounds: int = 0
+    convictions: int = 0
+    barred_until: int = 0
 
 
 class Memory(msgspec.Struct, frozen=True):
     first_model: bytes
     last_model: bytes
-    usual_length: float = 0.0
-    records: dict[str, Record] = {}
-    format: Literal[1] = 1
+    round: int = 0
+    trends: dict[str, Trend] = {}
+    credits: dict[str, Credit] = {}
+    reference: Trend = Trend()
+    format: Literal[2] = 2
 
     @staticmethod
     def open(state: bytes, model_sketch: Floats) -> Memory:
@@ -41,15 +52,32 @@ class Memory(msgspec.Struct, frozen=True):
         return Memory(pack_floats(model_sketch), pack_floats(model_sketch))
 
     def next_state(
-        self, round: int, model_sketch: Floats, usual_length: float, records: dict[str, Record]
+        self,
+        round: int,
+        model_sketch: Floats,
+        trends: dict[str, Trend],
+        credits: dict[str, Credit],
+        reference: Trend,
     ) -> bytes:
-        kept = {
-            trainer: record
-            for trainer, record in sorted((self.records | records).items())
-            if round - record.round < _FORGET_AFTER_ROUNDS
-        }
-        memory = Memory(self.first_model, pack_floats(model_sketch), usual_length, kept)
+        trends, credits = self.trends | trends, self.credits | credits
+        oldest = round - thresholds.FORGET_AFTER_ROUNDS
+        kept = sorted(trainer for trainer, trend in trends.items() if trend.round > oldest)
+        memory = Memory(
+            first_model=self.first_model,
+            last_model=pack_floats(model_sketch),
+            round=round,
+            trends={trainer: trends[trainer] for trainer in kept},
+            credits={trainer: credits[trainer] for trainer in kept},
+            reference=reference,
+        )
         return msgspec.msgpack.encode(memory)
+
+
+def running_mean(before: Floats, now: Floats | float, count: Floats) -> Floats:
+    """A plain mean of the first few values, of which `now` is number `count`. Then old ones fade."""
+    uptake = np.maximum(ratio(1, count), thresholds.UPTAKE)
+    mean: Floats = (1 - uptake) * before + uptake * now + 0.0
+    return mean
 
 
 def pack_floats(values: Floats) -> bytes:
@@ -61,19 +89,11 @@ def unpack_floats(data: bytes) -> Floats:
     return np.frombuffer(data, "<f8")
 
 
-def pack_direction(sketch: Floats) -> bytes:
-    return np.rint(ratio(sketch, np.abs(sketch).max()) * 127).astype(np.int8).tobytes()
+def pack_directions(sketches: Floats) -> list[bytes]:
+    rows = np.rint(ratio(sketches, np.abs(sketches).max(axis=1, keepdims=True)) * 127)
+    return [row.tobytes() for row in rows.astype(np.int8)]
 
 
 def unpack_directions(packed: list[bytes]) -> Floats:
     """Rows of small whole numbers, whose matrix products are exact."""
     return np.frombuffer(b"".join(packed), np.int8).reshape(-1, SKETCH_SIZE).astype(np.float64)
-
-
-def dot(left: Floats, right: Floats) -> Floats:
-    """Inner products along the last axis."""
-    return np.asarray(total((left * right).T))
-
-
-def unit(sketches: Floats) -> Floats:
-    return ratio(sketches, root(dot(sketches, sketches))[..., None])

@@ -1,59 +1,126 @@
-"""The default rule. It assumes only that most trainers are honest.
+"""The default rule.
 
-Honest updates from skewed data lie far apart, so distance convicts nobody. An update is flagged if
-it is empty, absurd or a copy, or if it falls clearly short of the crowd on a figure that honest
-training keeps up whatever the data. What passes is clipped, so that no one update can do much.
+Checks raise doubts about updates that lack what honest training has, whatever the data. The
+publisher's reference, if there is one, says what each update is worth, and so confirms a doubt or
+lifts it. What passes is clipped, so that no one update can do much.
 """
+
+from collections.abc import Sequence
+from math import isqrt
 
 import numpy as np
 
-from pbftnet_learner.exact import ratio
+from pbftnet_learner.exact import Floats, Mask, ratio, total
 from pbftnet_learner.rules.interface import Judgement, Rule, Uploads
-from pbftnet_learner.rules.robust.checks import Hearing
-from pbftnet_learner.rules.robust.features import Evidence
-from pbftnet_learner.rules.robust.history import Memory, Record, pack_direction
-
-_CLIP_AT_USUAL_LENGTHS = 1.5
-_SUSPICION_DECAY = 0.7
-# A flagged upload barely moves the habit, so that a trainer who turns stays conspicuous.
-_HABIT_UPTAKE, _HABIT_UPTAKE_IF_FLAGGED = 0.5, 0.05
+from pbftnet_learner.rules.robust import checks, copies, thresholds
+from pbftnet_learner.rules.robust.checks import Comparison, Findings, findings
+from pbftnet_learner.rules.robust.features import Features
+from pbftnet_learner.rules.robust.history import Credit, Memory, Trend
+from pbftnet_learner.rules.robust.lengths import Lengths
+from pbftnet_learner.rules.robust.worth import Appraisal
+from pbftnet_learner.selection import Offer, knapsack
 
 
 class Robust(Rule):
+    """Assumes that most trainers are honest, or else that the publisher sends a reference."""
+
     version = 2
 
     def judge(self, uploads: Uploads, state: bytes) -> Judgement:
-        geometry = uploads.geometry
+        geometry, trainers, round = uploads.geometry, uploads.trainers, uploads.round
         memory = Memory.open(state, geometry.model.sketch)
-        records = [memory.records.get(trainer, Record()) for trainer in uploads.trainers]
-        evidence = Evidence(geometry, memory, records)
-        hearing = Hearing(uploads.trainers, evidence, memory)
-        hearing.hold()
-
-        flagged = ~hearing.clear
-        suspicion = _SUSPICION_DECAY * evidence.suspicion + (1 - _SUSPICION_DECAY) * flagged
-        uptake = np.where(flagged, _HABIT_UPTAKE_IF_FLAGGED, _HABIT_UPTAKE)[:, None]
-        habits = (1 - uptake) * evidence.habits + uptake * evidence.directions
-        next_records = {
-            trainer: Record(
-                round=uploads.round,
-                suspicion=float(suspicion[i]),
-                rounds=records[i].rounds + 1,
-                with_model=float(evidence.mean_with_model[i]),
-                response=float(hearing.response[i]),
-                last=evidence.packed[i],
-                habit=pack_direction(habits[i]),
-            )
-            for i, trainer in enumerate(uploads.trainers)
-        }
-
-        usual, lengths = hearing.usual_length, geometry.parameters.norms
-        influence = (1 - evidence.suspicion / 2) / hearing.bloc_sizes
-        effort = np.minimum(1, ratio(2 * lengths, usual))
-        return Judgement(
-            scores=np.where(flagged, -(1 + suspicion) / 2, hearing.margin * effort * influence),
-            flags=hearing.flags,
-            influence=influence,
-            shrink=np.minimum(1, ratio(_CLIP_AT_USUAL_LENGTHS * usual, lengths)),
-            state=memory.next_state(uploads.round, geometry.model.sketch, usual, next_records),
+        trends = [memory.trends.get(trainer, Trend()) for trainer in trainers]
+        credits = [memory.credits.get(trainer, Credit()) for trainer in trainers]
+        features = Features(
+            geometry.sketches, geometry.model.cosines, trends, geometry.model, memory
         )
+        appraisal = Appraisal(geometry, memory, credits, round)
+
+        def among(found: Findings) -> Mask:
+            return np.array([index in found for index in range(len(trainers))])
+
+        flags, proven = copies.no_new_work(uploads, features, memory)
+        seen = Comparison.of(geometry, features, ~among(flags)).narrowed(appraisal.useful)
+        doubts = _doubts(seen, appraisal)
+        convicted = among(doubts) & appraisal.accuses
+        flags = doubts | flags
+
+        lengths = Lengths(uploads, ~among(flags) & ~appraisal.rejects, appraisal)
+        flags = lengths.absurd() | flags
+        flagged = among(flags)
+        seen = seen.narrowed(~flagged)
+        allies = copies.allies(seen)
+        passed_over = _not_worth_buying(seen, appraisal, lengths, allies.any(axis=1))
+        allies = copies.groups(allies & ~flagged & ~among(passed_over))
+        voice = 1 / (1 + allies.sum(axis=1))
+        if uploads.listed is None:
+            passed_over = copies.out_of_turn(allies, round) | passed_over
+        # A group has one trainer's say. The reference's mix has shared that out already.
+        worth = appraisal.worth * (1 if appraisal.used else voice)
+        worth = np.minimum(worth / (voice if uploads.listed is None else 1), thresholds.MOST_WORTH)
+
+        share = ratio(uploads.sizes, total(uploads.sizes))
+        usefulness = worth / thresholds.FULL_WORTH if appraisal.used else worth
+        merit = np.maximum(_quality(seen) * usefulness, share * voice) * lengths.effort
+        scores = np.where(flagged | among(passed_over), 0, merit.clip(thresholds.LEAST_SCORE, 1))
+        return Judgement(
+            scores=np.where(proven | convicted, -1, scores),
+            flags={trainers[index]: reason for index, reason in flags.items()},
+            passed_over={trainers[index]: reason for index, reason in passed_over.items()},
+            influence=_influence(worth, share) * lengths.effort,
+            shrink=lengths.shrink,
+            state=memory.next_state(
+                round,
+                geometry.model.sketch,
+                dict(zip(trainers, features.trends(round, flagged), strict=True)),
+                dict(zip(trainers, appraisal.credits(round, convicted), strict=True)),
+                appraisal.reference_trend,
+            ),
+            no_reference=appraisal.unused,
+        )
+
+    def select(self, offers: Sequence[Offer], budget: int, round: int) -> list[str]:
+        """Four times the data halves an update's error, and so counts twice."""
+        return knapsack(offers, budget, lambda offer: offer.score * isqrt(offer.weight << 20))
+
+
+def _doubts(seen: Comparison, appraisal: Appraisal) -> Findings:
+    # Unusual data can trip these three, so the reference has the last word on them.
+    unusual = checks.opposed_layers(seen) | checks.reversal(seen) | checks.unlearning(seen)
+    upheld = {index: reason for index, reason in unusual.items() if not appraisal.vouches[index]}
+    witness = appraisal.reference_trend.recoil if appraisal.used else 0.0
+    fake = checks.wild_buffers(seen) | checks.no_overlap(seen) | checks.no_recoil(seen, witness)
+    return fake | upheld
+
+
+def _not_worth_buying(
+    seen: Comparison, appraisal: Appraisal, lengths: Lengths, in_group: Mask
+) -> Findings:
+    below_usual = appraisal.agreement < seen.usual(appraisal.agreement)
+    redundant = (
+        in_group
+        & below_usual
+        & (appraisal.worth < thresholds.REDUNDANT_WORTH * seen.usual(appraisal.worth))
+    )
+    return (
+        findings(lengths.negligible, "it is too short to change the model")
+        | findings(redundant, "it is one of a group of like updates that adds little")
+        | findings(appraisal.rejects, "it does not help on the publisher's validation data")
+        | findings(appraisal.on_probation, "its author is on probation after a harmful update")
+    )
+
+
+def _quality(seen: Comparison) -> Floats:
+    """A step on a few examples is mostly noise, and so has little of the usual alignment."""
+    alignment, known = seen.features.mean_alignment, seen.features.turns > 0
+    usual = seen.usual(alignment, known)
+    if usual < thresholds.UNLEARNING:
+        return np.ones(len(alignment))
+    share = alignment / (thresholds.FULL_QUALITY * usual)
+    return np.where(known, share.clip(thresholds.LEAST_QUALITY, 1), 1)
+
+
+def _influence(worth: Floats, share: Floats) -> Floats:
+    """The model has already learnt most from the largest site, so its worth says least."""
+    kept = thresholds.BASE_INFLUENCE + (1 - thresholds.BASE_INFLUENCE) * share
+    return kept + (1 - kept) * worth
