@@ -112,11 +112,6 @@ class Geometry:
         """How many numbers the model's parameters hold."""
         return int(total(self.layers.sizes)[0])
 
-    @property
-    def chance(self) -> float:
-        """About the cosine that two random directions have."""
-        return float(1 / root(self.size))
-
 
 def measure(base: Model, updates: Sequence[Update], reference: Update | None = None) -> Geometry:
     count = len(updates)

@@ -104,10 +104,16 @@ def skewed(count: int, dirichlet: float) -> Callable[[Dataset, int], Federation]
     return case
 
 
-def specialist(data: Dataset, seed: int) -> Federation:
-    sites, rest = _images(data, seed)
-    rare = rest.labels >= data.classes - 2
-    return sites.add([*split(rest[~rare], 4, seed, None), rest[rare]])
+def specialists(count: int, others: int, classes: int) -> Callable[[Dataset, int], Federation]:
+    """Each specialist alone has that many of the classes."""
+
+    def case(data: Dataset, seed: int) -> Federation:
+        sites, rest = _images(data, seed)
+        owner = (data.classes - 1 - rest.labels) // classes
+        sites.add(split(rest[owner >= count], others, seed, None))
+        return sites.add([rest[owner == each] for each in range(count)])
+
+    return case
 
 
 def large_with_adam(data: Dataset, seed: int) -> Federation:
@@ -227,7 +233,7 @@ CASES: dict[str, Callable[[Dataset, int], Federation]] = {
     "10 sites, Dirichlet 0.5": skewed(10, 0.5),
     "5 sites, Dirichlet 0.1": skewed(5, 0.1),
     "3 sites, Dirichlet 0.5": skewed(3, 0.5),
-    "1 of 5 alone has two classes": specialist,
+    "1 of 5 alone has two classes": specialists(1, 4, classes=2),
     "1 of 5 has 50 times the data; an epoch of AdamW": large_with_adam,
     "1 of 4 has 10 times the data; an epoch of SGD": large_with_sgd,
     "1 of 5 has inverted images": inverted,
@@ -245,4 +251,5 @@ CASES: dict[str, Callable[[Dataset, int], Federation]] = {
     "1 of 2 scales by 0.0001": forging(2, 1, lambda own, _: own / 10_000),
     "1 of 6 data sets is sold under four names": four_names,
     "1 of 5 plants a backdoor": backdoor,
+    "3 of 10 each alone have a class": specialists(3, 7, classes=1),
 }

@@ -12,7 +12,7 @@ import numpy as np
 from pbftnet_learner.exact import Floats, Mask, dot, ratio, root, total, unit
 from pbftnet_learner.geometry import Geometry
 from pbftnet_learner.rules.robust import thresholds
-from pbftnet_learner.rules.robust.features import Features
+from pbftnet_learner.rules.robust.features import Features, chance
 
 type Findings = dict[int, str]
 
@@ -39,8 +39,7 @@ class Comparison:
 
     def usual(self, figures: Floats, among: Mask | bool = True) -> float:
         """The baseline's median. Of two in the middle it is the higher, so two can be compared."""
-        ranked = np.sort(figures[self.baseline & among])
-        return float(ranked[len(ranked) // 2]) if len(ranked) else 0.0
+        return _upper_median(figures[self.baseline & among])
 
     @cached_property
     def others(self) -> Mask:
@@ -48,10 +47,10 @@ class Comparison:
         return ~np.eye(len(self.baseline), dtype=bool)
 
     @cached_property
-    def is_real(self) -> Mask:
-        """Whose updates recoil as clearly as only real data makes them."""
-        usual = thresholds.REAL_SHARE * self.usual(self.features.recoil)
-        return self.features.recoil > max(thresholds.REAL_RECOIL, usual)
+    def recoils(self) -> Mask:
+        """Whose updates recoil about as clearly as is usual, which takes real data."""
+        usual = self.usual(self.features.recoil)
+        return self.features.recoil > max(thresholds.REAL_SHARE * usual, thresholds.WRONG_RECOIL)
 
 
 def unlearning(seen: Comparison) -> Findings:
@@ -60,8 +59,9 @@ def unlearning(seen: Comparison) -> Findings:
     The model is wrong about rare data too, but real data makes up for that with its recoil.
     """
     features = seen.features
-    conduct, known = features.conduct, features.turns > 0
-    bar = min(seen.usual(conduct), 0) - thresholds.UNLEARNING - seen.geometry.chance
+    recoil = np.minimum(features.recoil, max(seen.usual(features.recoil), 0))
+    conduct, known = features.alignment + thresholds.RECOIL_WEIGHT * recoil, features.turns > 0
+    bar = min(seen.usual(conduct), 0) - thresholds.UNLEARNING - chance(seen.geometry)
     reason = "it works against what the model has learnt: cosine {:z.2f}"
     return findings(known & (conduct < bar), reason, features.alignment)
 
@@ -71,25 +71,31 @@ def no_recoil(seen: Comparison, reference_recoil: float) -> Findings:
     recoil, turns = seen.features.recoil, seen.features.turns
     if max(seen.usual(recoil, turns > 0), reference_recoil) < thresholds.CLEAR_RECOIL:
         return {}
-    bar = -thresholds.WRONG_RECOIL - seen.geometry.chance - ratio(thresholds.CLEAR_RECOIL, turns)
+    bar = -thresholds.WRONG_RECOIL - chance(seen.geometry) - ratio(thresholds.CLEAR_RECOIL, turns)
     reason = "it asks for more of each step that the model has taken: recoil {:z.2f}"
     return findings(recoil < bar, reason, recoil)
 
 
 def reversal(seen: Comparison) -> Findings:
-    """A trainer who turns. For a newcomer, the other updates stand in for its past."""
-    features, found = seen.features, {}
-    comparisons = [(features.with_own_past, features.has_past, "its author's earlier updates")]
-    if not features.has_past.all() and seen.baseline.sum() > 2:
-        rows = zip(seen.geometry.parameters.cosines, seen.others & seen.baseline, strict=True)
-        with_peers = np.array([np.sort(row[peers])[peers.sum() // 2] for row, peers in rows])
-        comparisons += [(with_peers, ~features.has_past, "what the other updates agree on")]
-    for cosines, judged, what in comparisons:
-        if (usual := seen.usual(cosines, judged)) > thresholds.REVERSAL:
-            bar = -max(thresholds.REVERSAL, usual / 2) - seen.geometry.chance
-            reason = f"it reverses {what}: cosine {{:z.2f}}"
-            found |= findings(judged & (cosines < bar), reason, cosines)
-    return found
+    """A trainer who turns. Data may change, so a mere lack of resemblance does not count."""
+    cosines, has_past = seen.features.with_own_past, seen.features.has_past
+    if (usual := seen.usual(cosines, has_past)) < thresholds.REVERSAL:
+        return {}
+    reason = "it reverses its author's earlier updates: cosine {:z.2f}"
+    return findings(cosines < _reversed_below(seen, usual), reason, cosines)
+
+
+def dissent(seen: Comparison, guided: bool) -> Findings:
+    """A newcomer has no past, so the baseline stands in: if it agrees, or a reference chose it."""
+    newcomers = ~seen.features.has_past
+    if not (newcomers.any() and (guided or seen.baseline.sum() > 2)):
+        return {}
+    rows = zip(seen.geometry.parameters.cosines, seen.others & seen.baseline, strict=True)
+    cosines = np.array([_upper_median(row[peers]) for row, peers in rows])
+    if (usual := seen.usual(cosines)) < thresholds.REVERSAL and not guided:
+        return {}
+    reason = "it disagrees with a consensus of the other updates: cosine {:z.2f}"
+    return findings(newcomers & (cosines < _reversed_below(seen, usual)), reason, cosines)
 
 
 def opposed_layers(seen: Comparison) -> Findings:
@@ -97,12 +103,12 @@ def opposed_layers(seen: Comparison) -> Findings:
     layers, error = seen.geometry.layers, thresholds.SKETCH_ERROR
     usual = np.median(layers.with_model[:, seen.baseline], axis=1, keepdims=True)
     # A small tensor has a large cosine by chance.
-    chance = 2 * np.maximum(error, ratio(1, root(layers.sizes)))
-    opposed = (usual > error) & (layers.with_model < -np.maximum(usual / 2, chance))
+    by_chance = 2 * np.maximum(error, ratio(1, root(layers.sizes)))
+    opposed = (usual > error) & (layers.with_model < -np.maximum(usual / 2, by_chance))
     share, rest_learns = layers.share(opposed), layers.with_model_over(~opposed) > 2 * error
     reason = "its layers contradict each other: {:.0%} of it unlearns what the rest learns"
     return findings(
-        (share > thresholds.OPPOSED_LAYERS) & rest_learns & ~seen.is_real, reason, share
+        (share > thresholds.OPPOSED_LAYERS) & rest_learns & ~seen.recoils, reason, share
     )
 
 
@@ -111,23 +117,29 @@ def no_overlap(seen: Comparison) -> Findings:
 
     Noise overlaps with nothing, and neither does the model's own path once that is left out.
     """
-    features, geometry = seen.features, seen.geometry
-    overlaps, public = geometry.parameters.cosines, np.zeros(len(seen.baseline))
-    step = features.last_step
+    features, geometry, error = seen.features, seen.geometry, thresholds.SKETCH_ERROR
+    cosines, peers = geometry.parameters.cosines, seen.others & seen.original
+    rest, squares, step = cosines, np.zeros(len(peers)), features.last_step
     earlier = features.progress - step * dot(features.progress, step)
     for direction in (step, unit(earlier) * (dot(earlier, earlier) > thresholds.EQUAL_GAP)):
         along = dot(features.directions, direction)
-        overlaps, public = overlaps - along[:, None] * along[None, :], public + along * along
-    peers = seen.others & seen.original
-    overlap = ratio(total((np.abs(overlaps) * peers).T), peers.sum(axis=1))
-    public, error = root(public), thresholds.SKETCH_ERROR
-    by_chance = thresholds.CHANCES * (geometry.chance + error * public)
-    # Noise that is added for privacy dilutes both parts alike.
-    strength = np.where(public > 3 * error, np.minimum(1, ratio(public, seen.usual(public))), 1)
-    expected = seen.usual(overlap) * strength
-    is_empty = overlap < np.minimum(by_chance, thresholds.LEAST_OVERLAP * expected)
+        rest, squares = rest - along[:, None] * along, squares + along * along
+    on_path = root(squares)
+    whole, off_path = (
+        ratio(total((np.abs(each) * peers).T), peers.sum(axis=1)) for each in (cosines, rest)
+    )
+    follows_path = on_path > thresholds.ON_PATH
+    # Noise that is added for privacy dilutes the parts on and off the path alike.
+    strength = np.minimum(1, ratio(on_path, seen.usual(on_path)))
+    overlap = np.where(follows_path, off_path, whole)
+    usual = np.where(follows_path, seen.usual(off_path), seen.usual(whole))
+    relative = ratio(overlap, usual * np.where(follows_path, strength, 1))
+    by_chance = thresholds.NOISE_CHANCES * (chance(geometry) + 2 * error * on_path)
+    was_aligned = features.mean_alignment > chance(geometry) + error
+    has_signal = seen.recoils | was_aligned & ~follows_path
+    is_empty = (overlap < by_chance) & (relative < thresholds.LEAST_OVERLAP)
     reason = "it looks like noise or the model's own steps: it has {:.2f} of the usual overlap"
-    return findings(is_empty & ~seen.is_real, reason, ratio(overlap, expected))
+    return findings(is_empty & (usual > chance(geometry)) & ~has_signal, reason, relative)
 
 
 def wild_buffers(seen: Comparison) -> Findings:
@@ -137,6 +149,14 @@ def wild_buffers(seen: Comparison) -> Findings:
     relative = ratio(lengths, max(lower_median, seen.geometry.model_buffers))
     reason = "its buffers move {:.3g} times as far as is usual"
     return findings(relative > thresholds.ABSURD_BUFFERS, reason, relative)
+
+
+def _reversed_below(seen: Comparison, usual: float) -> float:
+    return -max(thresholds.REVERSAL, usual / 2) - chance(seen.geometry)
+
+
+def _upper_median(figures: Floats) -> float:
+    return float(np.sort(figures)[len(figures) // 2]) if len(figures) else 0.0
 
 
 def findings(chosen: Mask, reason: str, *figures: Floats) -> Findings:

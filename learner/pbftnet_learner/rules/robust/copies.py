@@ -64,10 +64,9 @@ def _replays(uploads: Uploads, features: Features, memory: Memory) -> Iterator[_
         author, gap = authors[gaps[index].argmin()], nearest[index]
         own = gaps[index, authors.index(trainer)] if trainer in memory.trends else 0.0
         if gap < max(thresholds.ALIKE_GAP, thresholds.REPLAY_SHARE * min(own, usual)):
-            whose = "its author" if author == trainer else author
-            yield _Copy(
-                index, f"it repeats the last update of {whose}", gap <= thresholds.EQUAL_GAP
-            )
+            own_past = "its author's last update"
+            what = own_past if author == trainer else f"the last update of {author}"
+            yield _Copy(index, f"it repeats {what}", gap <= thresholds.EQUAL_GAP)
 
 
 def allies(seen: Comparison) -> Mask:
@@ -88,8 +87,12 @@ def allies(seen: Comparison) -> Mask:
 
 
 def groups(ties: Mask, least: int = 2) -> Mask:
-    """The rows with that many ties. One close neighbour is common by chance."""
-    return np.asarray(ties & (ties.sum(axis=1, keepdims=True) >= least))
+    """The ties among those who have that many. One close neighbour is common by chance."""
+    while True:
+        members = ties.sum(axis=1) >= least
+        if (kept := ties & members & members[:, None]).sum() == ties.sum():
+            return ties
+        ties = kept
 
 
 def _close(seen: Comparison, vectors: Gram) -> Mask:
@@ -97,7 +100,7 @@ def _close(seen: Comparison, vectors: Gram) -> Mask:
     ranked = np.sort(np.where(seen.others & seen.original, vectors.gaps, np.inf), axis=1)
     close = np.zeros_like(seen.others)
     for count in (2, 4):
-        if seen.baseline.sum() > count:
+        if seen.baseline.sum() > 2 and seen.original.sum() > count + 1:
             usual = min(seen.usual(ranked[:, count - 1]), float(root(2)))
             ties = seen.others & (vectors.gaps < thresholds.COLLUDING_SHARE * usual)
             close |= groups(ties, count)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pbftnet_learner.exact import Floats, Mask, dot, unit
-from pbftnet_learner.geometry import Landmark
+from pbftnet_learner.exact import Floats, Mask, dot, root, unit
+from pbftnet_learner.geometry import Geometry, Landmark
 from pbftnet_learner.rules.robust import thresholds
 from pbftnet_learner.rules.robust.history import (
     Memory,
@@ -15,6 +15,11 @@ from pbftnet_learner.rules.robust.history import (
     unpack_directions,
     unpack_floats,
 )
+
+
+def chance(geometry: Geometry) -> float:
+    """A cosine that two random directions seldom exceed. It is large for a small model."""
+    return float(thresholds.CHANCES / root(geometry.size))
 
 
 class Features:
@@ -60,7 +65,6 @@ class Features:
         and the loss. A reversed one asks for more, and a made-up one does not notice.
         """
         self.mean_alignment = mean([trend.alignment for trend in trends], self.alignment)
-        self.conduct: Floats = self.alignment + thresholds.RECOIL_WEIGHT * self.recoil
 
     def trends(self, round: int, flagged: Mask) -> list[Trend]:
         uptake = np.where(flagged, thresholds.FLAGGED_UPTAKE, 2 * thresholds.UPTAKE)[:, None]

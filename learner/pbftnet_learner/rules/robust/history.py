@@ -32,6 +32,9 @@ class Credit(msgspec.Struct, frozen=True):
     agreement: float = 0.0
     """Both are running means, over this many `rounds`."""
     rounds: int = 0
+    novelty: float = 0.0
+    """A running mean too, over its `rounds_in_group`."""
+    rounds_in_group: int = 0
     convictions: int = 0
     barred_until: int = 0
 

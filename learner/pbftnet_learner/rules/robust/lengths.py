@@ -19,22 +19,24 @@ class Lengths:
         geometry, norms = uploads.geometry, uploads.geometry.parameters.norms
         clear = clear if clear.any() else ~clear
         more_data, last = uploads.sizes[:, None] / uploads.sizes[clear], int(clear.sum()) - 1
-        # The median, with a guess from outside to decide between two in the middle. A reference
-        # is a better guess, and may choose between the quartiles.
+        # The two middle lengths, or with a reference the quartiles. If they are far apart, a
+        # guess from outside decides between them.
         lower, guess = last // 2, thresholds.MODEL_LENGTHS * max(geometry.model.norm, 1)
         if appraisal.used and geometry.reference:
             lower, guess = last // 4, thresholds.REFERENCE_LENGTHS * geometry.reference.norm
 
         def usual(factors: Floats) -> Floats:
             ranked = np.sort(norms[clear] * factors, axis=1)
-            return np.clip(guess, ranked[:, lower], ranked[:, last - lower])
+            short, long = ranked[:, lower], ranked[:, last - lower]
+            agree = long <= thresholds.LIKE_LENGTHS * short
+            return np.where(agree, long, np.clip(guess, short, long))
 
         self._of_shortest = ratio(norms, usual(np.minimum(more_data, 1)))
         self._of_longest = ratio(norms, usual(np.maximum(more_data, 1)))
         # Without both, the largest site cannot be told from a boosted update.
         self._can_blame = appraisal.used and uploads.listed is not None
-        limit = thresholds.CLIP * np.clip(appraisal.worth, 1, thresholds.MOST_WORTH)
-        self.shrink: Floats = np.minimum(1, ratio(limit, self._of_longest))
+        self._can_blame &= norms > thresholds.ABSURD_LENGTH * guess
+        self.shrink: Floats = np.minimum(1, ratio(thresholds.CLIP, self._of_longest))
         self.effort: Floats = np.minimum(1, self._of_shortest / thresholds.FULL_EFFORT)
         self.negligible: Mask = self._of_shortest < thresholds.NEGLIGIBLE
 

@@ -49,9 +49,10 @@ class Robust(Rule):
         flags = lengths.absurd() | flags
         flagged = among(flags)
         seen = seen.narrowed(~flagged)
-        allies = copies.allies(seen)
-        passed_over = _not_worth_buying(seen, appraisal, lengths, allies.any(axis=1))
+        allies = copies.allies(seen.narrowed(appraisal.worth >= 1))
+        passed_over = _not_worth_buying(appraisal, lengths, allies.any(axis=1))
         allies = copies.groups(allies & ~flagged & ~among(passed_over))
+        allies &= 2 * (1 + allies.sum(axis=1, keepdims=True)) <= len(trainers)
         voice = 1 / (1 + allies.sum(axis=1))
         if uploads.listed is None:
             passed_over = copies.out_of_turn(allies, round) | passed_over
@@ -86,22 +87,21 @@ class Robust(Rule):
 
 def _doubts(seen: Comparison, appraisal: Appraisal) -> Findings:
     # Unusual data can trip these three, so the reference has the last word on them.
-    unusual = checks.opposed_layers(seen) | checks.reversal(seen) | checks.unlearning(seen)
+    unusual = (
+        checks.opposed_layers(seen)
+        | checks.reversal(seen)
+        | checks.dissent(seen, appraisal.used)
+        | checks.unlearning(seen)
+    )
     upheld = {index: reason for index, reason in unusual.items() if not appraisal.vouches[index]}
     witness = appraisal.reference_trend.recoil if appraisal.used else 0.0
-    fake = checks.wild_buffers(seen) | checks.no_overlap(seen) | checks.no_recoil(seen, witness)
-    return fake | upheld
+    needed = appraisal.vouches & (appraisal.worth > 1)
+    fake = {i: reason for i, reason in checks.no_recoil(seen, witness).items() if not needed[i]}
+    return checks.wild_buffers(seen) | checks.no_overlap(seen) | fake | upheld
 
 
-def _not_worth_buying(
-    seen: Comparison, appraisal: Appraisal, lengths: Lengths, in_group: Mask
-) -> Findings:
-    below_usual = appraisal.agreement < seen.usual(appraisal.agreement)
-    redundant = (
-        in_group
-        & below_usual
-        & (appraisal.worth < thresholds.REDUNDANT_WORTH * seen.usual(appraisal.worth))
-    )
+def _not_worth_buying(appraisal: Appraisal, lengths: Lengths, in_group: Mask) -> Findings:
+    redundant = appraisal.redundant(in_group)
     return (
         findings(lengths.negligible, "it is too short to change the model")
         | findings(redundant, "it is one of a group of like updates that adds little")
