@@ -52,6 +52,7 @@ async def run_task(site, task, learners, validation=None, bid=30 * GWEI):
     earnings = await asyncio.gather(*(site.train(task, *pair, bid=bid) for pair in pairs))
     await site.check_settled_once(task, earnings)
     assert [each.claimed for each in earnings] == [task.settings.rounds * bid] * len(learners)
+    assert not guiding or not any(file.verdict.reference for file in await site.verdicts(task))
     return guiding and await guiding
 
 
