@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -35,6 +36,14 @@ LEAST_SETTLING_GAS = 125_000
 RULE_VERSIONS = {"robust": 2, "fedavg": 1, "paper": 1}
 """The scoring rules of this release. A rule's version changes whenever its verdicts may."""
 
+
+def _as_short_json(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if len(_to_json(extra)) > MAX_EXTRA_BYTES:
+        raise ValueError(f"it takes more than {MAX_EXTRA_BYTES} bytes as JSON, the limit")
+    return extra
+
+
+Extra = Annotated[dict[str, JsonValue], AfterValidator(_as_short_json)]
 Wei = Annotated[int, BeforeValidator(parse_amount), Field(ge=1)]
 Score = Annotated[float, Field(ge=-1, le=1)]
 Seconds = Annotated[int, Field(ge=1, le=MAX_WINDOW_S)]
@@ -65,7 +74,7 @@ class TaskTerms(BaseModel):
     """That of this release's `rule`. Members who have another void the task's rounds."""
     trainers: Annotated[dict[str, Weight], Field(max_length=MAX_TRAINERS)] = {}
     """Who may join, each with a weight such as its number of examples. Empty: anyone admitted."""
-    extra: dict[str, JsonValue] = {}
+    extra: Extra = {}
     """Free settings for the trainers."""
 
     @property
@@ -109,13 +118,6 @@ class TaskTerms(BaseModel):
             raise ValueError("the zero address is nobody's")
         return weights
 
-    @field_validator("extra")
-    @classmethod
-    def _fits(cls, extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if len(_to_json(extra)) > MAX_EXTRA_BYTES:
-            raise ValueError(f"it takes more than {MAX_EXTRA_BYTES} bytes as JSON, the limit")
-        return extra
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.bid_cap > self.budget:
@@ -138,7 +140,7 @@ class _Description(BaseModel):
 
     rule: str = ""
     rule_version: int = 0
-    extra: dict[str, JsonValue] = {}
+    extra: Extra = {}
 
 
 class TaskSettings(TaskTerms):
@@ -166,8 +168,10 @@ class TaskSettings(TaskTerms):
         roster = len(self.trainers) or max(self.first_roster, USUAL_ROSTER)
         # In gas, a little above what the task contract repays.
         settling = 200_000 + 8_000 * roster + 7_000 * members
-        keys_and_finishing = 200_000 * members + 52_000 * roster
-        gas = settling + keys_and_finishing // (self.rounds + 2)
+        key_posters = (members - 1) // 3 + 1
+        keys = 80_000 * members + 56_000 * key_posters * roster
+        finishing = 150_000 + 52_000 * roster
+        gas = settling + (keys + finishing) // (self.rounds + 2)
         return self.model_copy(update={"fee": max(1, PRICE_MARGIN * gas_price * gas)})
 
     def to_fields(self) -> tuple[tuple[object, ...], list[int], bytes]:

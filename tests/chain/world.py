@@ -34,16 +34,17 @@ def refused(reason):
     return pytest.raises(Reverted, match=re.escape(reason))
 
 
-async def send_dearly(binding, key, *call):
-    """At 10,000 gwei, as a member would who wants the task's fees to go to a block's builder."""
+async def send_dearly(binding, key, *call, price=10**13):
+    """Gives the gas used. By default at a price that sends a task's fees to a block's builder."""
     chain, contract = binding.contract.chain, binding.contract
     nonce = int(await chain.rpc.request("eth_getTransactionCount", key.address, "latest"), 16)
     fields = {"to": contract.address, "data": contract.calldata(*call), "gas": 1_000_000}
-    fields |= {"maxFeePerGas": 10**13, "maxPriorityFeePerGas": 10**13}
+    fields |= {"maxFeePerGas": price, "maxPriorityFeePerGas": price}
     raw = key.sign_transaction(fields | {"chainId": chain.id, "nonce": nonce})
     hash = await chain.rpc.request("eth_sendRawTransaction", "0x" + raw.hex())
-    while not await chain.rpc.request("eth_getTransactionReceipt", hash):
+    while not (receipt := await chain.rpc.request("eth_getTransactionReceipt", hash)):
         await asyncio.sleep(chain.poll_seconds)
+    return int(receipt["gasUsed"], 16)
 
 
 class World:

@@ -159,7 +159,7 @@ class HostileTask(RuleBasedStateMachine):
         )
         assert (funds.paid, funds.refunded) == (self.claimed.total(), self.refunded)
         assert claimable == self.earned.total() - self.claimed.total()
-        assert funds.fees <= (len(self.settled) + 2) * FEE
+        assert funds.fees <= min(len(self.settled) + 3, ROUNDS + 2) * FEE
         assert self.run(self.world.chain.balance(self.task.address)) == claimable + funds.remaining
 
     def teardown(self):

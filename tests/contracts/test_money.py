@@ -12,7 +12,7 @@ from pbftnet_chain import ONE, Award, ChainKey, Funds, Phase, Refusal, Role, Tas
 from pbftnet_chain.contracts.__main__ import compile_contract
 from pbftnet_chain.evm.transactions import Transaction
 from pbftnet_chain.stores.cid import split_cid
-from tests.chain.world import TERMS, refused, send_dearly
+from tests.chain.world import TERMS, open_world, refused, send_dearly
 
 GRACE_S = 14 * 86400
 FEE = 10**15
@@ -96,19 +96,41 @@ async def test_members_get_their_gas_back(world):
     for _ in range(3):
         shares.append(await share_repaid(world.play_round(task, trainers, [ONE] * 3)))
     shares.append(await share_repaid(world.meta.finish_task(member, task.address)))
-    assert all(0.85 < share < 1.05 for share in shares), shares
+    assert all(0.9 < share < 1.05 for share in shares), shares
 
 
-async def test_a_wasteful_member_cannot_touch_the_budget_or_later_fees(world):
-    task, publisher, trainers = await world.task(3, rounds=1, fee=FEE, bid_cap=1000)
+async def test_the_default_fee_pays_for_the_keys_of_trainers_who_come_one_by_one(anvil):
+    async with open_world(anvil) as world:
+        trainers = await world.accounts(24, Role.TRAINER)
+        posters, price = world.members[:2], await world.chain.gas_price()
+        task, _, _ = await world.task([], rounds=20, first_roster=len(trainers))
+        gas = 0
+        for count, trainer in enumerate(trainers, 1):
+            await task.enrol(trainer)
+            for member in posters:
+                call = ("postKeys", split_cid(cid_of(bytes(count))), count)
+                gas += await send_dearly(task, member, *call, price=price)
+        assert (await task.funds()).fees == pytest.approx(gas * price, rel=0.1)
+
+
+async def test_a_wasteful_member_gets_little_from_a_long_task_that_is_stopped(world):
+    task, publisher, _ = await world.task(4, rounds=1000, first_roster=5, fee=FEE)
+    await task.stop(publisher)
+    await send_dearly(task, world.members[3], "postKeys", split_cid(cid_of(b"junk")), 1)
+    await send_dearly(world.meta, world.members[3], "finishTask", task.address)
+    assert await task.refund(publisher) == task.settings.escrow - 3 * FEE
+
+
+async def test_a_wasteful_member_leaves_the_budget_and_half_of_each_later_fee(world):
+    task, publisher, trainers = await world.task(5, rounds=1, fee=FEE, bid_cap=1000)
     wasteful, honest = world.members[3], world.members[0]
     for count in (1, 2):
         await send_dearly(task, wasteful, "postKeys", split_cid(cid_of(b"junk")), count)
-    assert (await task.funds()).fees == FEE
+    assert (await task.funds()).fees == 2 * FEE
 
     await world.upload(task, trainers, bid=1000)
     await world.settle(task, [Award(trainers[0].address, 0, 1000)])
-    assert (await task.funds()).fees > FEE
+    assert (await task.funds()).fees > 2 * FEE
     await send_dearly(world.meta, wasteful, "finishTask", task.address)
     await task.post_keys(honest, cid_of(b"keys"), 3)
     assert (await task.funds()).fees == 3 * FEE

@@ -125,7 +125,7 @@ async def test_staying_away_costs_nothing(world):
 
 
 @pytest.mark.parametrize(("rounds", "trainers"), [(2, 3), (3, 2)])
-async def test_a_task_too_small_gives_no_reputation(rpc, rounds, trainers):
+async def test_a_task_too_small_gives_no_gain(rpc, rounds, trainers):
     async with open_world(rpc) as world:
         task, publisher, keys = await world.task(trainers, rounds=rounds + 1)
         for _ in range(rounds):
@@ -135,6 +135,24 @@ async def test_a_task_too_small_gives_no_reputation(rpc, rounds, trainers):
         await world.meta.finish_task(publisher, task.address)
         assert await world.meta.reputation(keys[0].address) == (0, 0, 0)
         assert await world.meta.open_tasks() == []
+
+
+@pytest.mark.parametrize(
+    ("rounds", "seen"),
+    [
+        ([[Fault.WITHHELD, Fault.PROVEN, 1]] * 3, [-0.6, -0.6, 0.6]),
+        ([[Fault.WITHHELD, Fault.PROVEN, -1]] * 2, [-0.5, -0.5, 0]),
+        ([[Fault.WITHHELD] * 2, [Fault.PROVEN, 1], [1, 1]], [-1 / 3, 0]),
+    ],
+    ids=["large enough", "too few rounds", "too few trainers"],
+)
+async def test_by_default_proof_counts_with_everyone_even_from_a_small_task(anvil, rounds, seen):
+    """A small task's good rounds give no gain, but they make up for its faults."""
+    async with open_world(anvil) as world:
+        (publisher,) = await world.accounts(1, Role.PUBLISHER)
+        trainers = await world.accounts(len(seen), Role.TRAINER)
+        await run_task(world, publisher, trainers, *rounds)
+        assert [(await world.meta.reputation(t.address)).indirect for t in trainers] == about(seen)
 
 
 async def test_a_fake_task_mints_neither_reputation_nor_ownership(world):

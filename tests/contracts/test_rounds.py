@@ -239,9 +239,10 @@ async def test_only_admitted_accounts_take_part(world):
     [
         (b"\xff\x1b[2J", ("", 0)),
         (b'{"extra":' + b"[" * 20_000, ("", 0)),
+        (b'{"extra":{"lr":NaN,"decay":1e999}}', ("", 0)),
         (b'{"rule":"robust","rule_version":9}', ("robust", 9)),
     ],
-    ids=["bytes", "nesting", "a later rule"],
+    ids=["bytes", "nesting", "no numbers", "a later rule"],
 )
 async def test_settings_sent_without_this_package_cannot_break_a_reader(world, description, rule):
     (publisher,) = await world.accounts(1, Role.PUBLISHER)

@@ -7,6 +7,7 @@ import pytest
 from pbftnet import ConfigError, found_committee, load_config, update_config
 from pbftnet_chain import (
     ChainSettings,
+    Meta,
     Phase,
     Refusal,
     Role,
@@ -15,9 +16,8 @@ from pbftnet_chain import (
     open_chain,
     open_meta,
 )
-from pbftnet_chain.contracts.eip712 import (
-    handover_digest,
-)
+from pbftnet_chain.contracts.eip712 import handover_digest
+from pbftnet_chain.contracts.meta import NOBODY
 from pbftnet_chain.deployment import _record_accounts
 from tests.chain.world import TERMS, refused
 from tests.contracts.first_world import INITIAL, TRAINED, FirstWorld
@@ -101,9 +101,20 @@ async def test_the_old_members_have_no_say_once_the_move_is_made(path, first):
     (latecomer,) = await first.accounts(1, Role.TRAINER)
     async with open_meta(config) as meta:
         with refused(Refusal.NOT_CARRYING_OVER):
-            entries = [(latecomer.address, "0x" + "00" * 20)]
+            entries = [(latecomer.address, NOBODY)]
             await meta.contract.send(first.members[0], "carryOver", entries, True)
         assert not await meta.is_admitted(latecomer.address, Role.TRAINER)
+
+
+async def test_a_deployer_cannot_keep_a_door_open_for_former_members(first):
+    deployer, members = first.members[0], first.committee.members[1:]
+    meta = await Meta.deploy(first.chain, deployer, first.committee, predecessor=first.meta.address)
+    digest = handover_digest(first.chain.id, meta.address, 1, members)
+    await meta.hand_over(deployer, 1, members, [key.sign(digest) for key in first.quorum])
+
+    (crony,) = await first.accounts(1, Role.TRAINER)
+    with refused(Refusal.NOT_CARRYING_OVER):
+        await meta.contract.send(deployer, "carryOver", [(crony.address, NOBODY)], False)
 
 
 async def test_the_first_contracts_take_no_new_task_and_say_what_to_do(path, first):

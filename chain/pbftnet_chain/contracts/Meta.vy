@@ -110,7 +110,7 @@ minRounds: public(immutable(uint256))
 minTrainers: public(immutable(uint256))
 # The meta contract that this one succeeds, if any.
 predecessor: public(immutable(address))
-# The deployer, until it has carried the predecessor's accounts over.
+# The deployer, until it has carried the predecessor's accounts over or the members change.
 carrier: public(address)
 
 epoch: public(uint256)
@@ -230,6 +230,8 @@ def handOver(
     assert self._is_quorum(self._signers(digest, signatures)), "too few signatures"
     for blob: address in self.members:
         self.seats[self._member(blob).account] = 0
+    # Those who leave may still control the predecessor.
+    self.carrier = empty(address)
     self._seat(epoch, members)
 
 
@@ -481,14 +483,12 @@ def finishTask(task: address):
     assert outcome.ended, "the task has not ended"
 
     counted: bool = outcome.scoredRounds >= minRounds and outcome.scoredTrainers >= minTrainers
-    results: DynArray[shared.Result, shared.PAGE] = []
-    if counted:
-        results = staticcall Task(task).getResults(entry.credited)
-        for result: shared.Result in results:
-            reputation._credit(entry.publisher, result)
-        self.tasks[task].credited = entry.credited + len(results)
+    results: DynArray[shared.Result, shared.PAGE] = staticcall Task(task).getResults(entry.credited)
+    for result: shared.Result in results:
+        reputation._credit(entry.publisher, result if counted else self._faults_only(result))
+    self.tasks[task].credited = entry.credited + len(results)
 
-    if not counted or entry.credited + len(results) == outcome.participants:
+    if entry.credited + len(results) == outcome.participants:
         last: address = self.openTasks.pop()
         if last != task:
             self.openTasks[entry.place - 1] = last
@@ -499,6 +499,17 @@ def finishTask(task: address):
         log TaskFinished(task=task, counted=counted)
     if self.seats[msg.sender] != 0:
         extcall Task(task).repayFinisher(msg.sender, gasAtStart - msg.gas)
+
+
+@internal
+@pure
+def _faults_only(result: shared.Result) -> shared.Result:
+    """
+    @dev A small task's gains are cheap to stage, but nobody can stage another's fault. The gains
+         still make up for faults, or else a trainer of small tasks could only ever lose.
+    """
+    madeUp: uint256 = min(result.faults, result.gained // shared.WHOLE_ROUND)
+    return shared.Result(trainer=result.trainer, gained=0, lost=0, faults=result.faults - madeUp)
 
 
 # Reputation

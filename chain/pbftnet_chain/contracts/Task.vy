@@ -133,8 +133,11 @@ LEAST_PATIENCE_SECONDS: constant(uint256) = 30
 # Members are repaid for the gas that a call measures, and for what it cannot: the transaction's own
 # cost, its data and the repayment.
 UNMEASURED_GAS: constant(uint256) = 30_000
+# The repayment costs more in a call that has not changed `funds` before.
+FUNDS_GAS: constant(uint256) = 5_000
 GAS_PER_BYTE: constant(uint256) = 14
 LEAST_SETTLING_GAS: constant(uint256) = 125_000
+READERS_PER_FEE: constant(uint256) = 4
 
 MAX_TRAINERS: constant(uint256) = shared.MAX_TRAINERS
 MAX_METRICS_BYTES: constant(uint256) = 256
@@ -562,7 +565,7 @@ def postKeys(file: shared.Cid, count: uint256):
         self.posters[self.posterCount] = msg.sender
         self.posterCount += 1
     self.keyFiles[msg.sender] = [convert(file.digest, uint256), count << 8 | convert(file.codec, uint256)]
-    self._repay(msg.sender, gasAtStart - msg.gas, self._get(ROUND))
+    self._repay(msg.sender, gasAtStart - msg.gas + FUNDS_GAS, self._get(ROUND))
 
 
 @external
@@ -576,10 +579,14 @@ def repayFinisher(member: address, work: uint256):
 def _repay(member: address, work: uint256, released: uint256):
     """
     @dev Pays for `work` gas, as far as `released` fees cover it. One is released at the start, one
-         with each settlement and one at the end. So no member can use up a later call's fee.
+         with each settlement and one at the end. Most keys are posted before the first settlement,
+         so each reader also releases part of a fee early. But half of every later fee is kept
+         back, so that no member can leave a later call with nothing.
     """
+    unreleased: uint256 = (settings.rounds + 2 - released) * settings.fee
+    advance: uint256 = min(self.readerCount * settings.fee // READERS_PER_FEE, unreleased // 2)
     fees: uint256 = self.funds >> 128
-    allowance: uint256 = min(max(released * settings.fee, fees) - fees, self._remaining())
+    allowance: uint256 = min(max(released * settings.fee + advance, fees) - fees, self._remaining())
     amount: uint256 = min((work + UNMEASURED_GAS) * tx.gasprice, allowance)
     self.funds = self.funds - amount + (amount << 128)
     self._pay(member, amount)

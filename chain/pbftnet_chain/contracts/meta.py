@@ -90,7 +90,7 @@ class Meta:
         predecessor: str = NOBODY,
         journal: Journal | None = None,
     ) -> Self:
-        """`key` only pays. A task with fewer scored rounds or trainers gives no reputation.
+        """`key` only pays. A task with fewer scored rounds or trainers gives no gain.
 
         With a `journal`, a call after an interrupted one goes on from there.
         """

@@ -36,7 +36,7 @@ class RoleName(StrEnum):
 
 
 ReputationRule = Annotated[
-    int | None, typer.Option(min=1, help="For a task to give reputation. Default: 3.")
+    int | None, typer.Option(min=1, help="For a task to raise reputations. Default: 3.")
 ]
 
 
