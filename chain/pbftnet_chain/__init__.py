@@ -15,7 +15,7 @@ from pbftnet_chain.anchoring import anchor, sign_handover, vet_approval
 from pbftnet_chain.contracts.eip712 import Award, Fault, Settlement
 from pbftnet_chain.contracts.meta import ChainView, Meta, ModelRecord, Role
 from pbftnet_chain.contracts.refusals import Refusal
-from pbftnet_chain.contracts.reputation import Reputation, reputation_of
+from pbftnet_chain.contracts.reputation import Reputation, reputation_of, running_reputation
 from pbftnet_chain.contracts.rounds import (
     Funds,
     KeyFile,
@@ -119,6 +119,7 @@ __all__ = [
     "recover",
     "reputation_of",
     "retry_forever",
+    "running_reputation",
     "sign_handover",
     "store_at",
     "to_fixed",

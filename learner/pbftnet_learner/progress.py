@@ -1,7 +1,6 @@
 """A task's settled rounds as data, read from the chain and the public verdicts. It needs no key."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ from pbftnet_chain import (
     ModelStore,
     SettledRound,
     Task,
-    reputation_of,
+    running_reputation,
 )
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.sealed import REFERENCE
@@ -56,22 +55,31 @@ async def read_rounds(task: Task, store: ModelStore, *, timeout: float = 10) -> 
         except (FileUnavailable, FileInvalid, BadFile) as error:
             return f"the verdict cannot be read: {error}"
 
-    reports = []
-    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for settled, file in zip(history, await asyncio.gather(*map(fetch, history)), strict=True):
-        basics = settled.round, settled.plain_model, settled.spent, metrics.get(settled.round, {})
-        if isinstance(file, str):
-            reports.append(RoundReport(*basics, problem=file))
-            continue
-        outcomes = {name: each for name in sorted(file.updates) if (each := file.outcome(name))}
-        for trainer, outcome in outcomes.items():
-            # Gains and losses apart, each in the hundredths that the contract counts.
-            score = outcome.score or 0.0
-            sums[trainer][score < 0] += round(score, 2)
-        reputation = {trainer: reputation_of(both) for trainer, both in sorted(sums.items())}
-        no_reference = file.excused.get(REFERENCE) or file.verdict.reference or None
-        reports.append(RoundReport(*basics, outcomes, reputation, no_reference, file.void))
+    files = await asyncio.gather(*map(fetch, history))
+    reports = [
+        _report(settled, file, metrics.get(settled.round, {}))
+        for settled, file in zip(history, files, strict=True)
+    ]
+    for trainer in sorted({trainer for report in reports for trainer in report.outcomes}):
+        outcomes = [report.outcomes.get(trainer) for report in reports]
+        scores = [(outcome and outcome.score) or 0.0 for outcome in outcomes]
+        for report, reputation in zip(reports, running_reputation(scores), strict=True):
+            report.reputation[trainer] = reputation
     return reports
+
+
+def _report(
+    settled: SettledRound, file: VerdictFile | str, metrics: dict[str, float]
+) -> RoundReport:
+    basics = settled.round, settled.plain_model, settled.spent, metrics
+    if isinstance(file, str):
+        return RoundReport(*basics, problem=file)
+    return RoundReport(
+        *basics,
+        outcomes={name: each for name in sorted(file.updates) if (each := file.outcome(name))},
+        no_reference=file.excused.get(REFERENCE) or file.verdict.reference or None,
+        problem=file.void,
+    )
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:

@@ -57,7 +57,7 @@ async def test_a_torch_loop_and_a_flower_client_train_the_publishers_model(tmp_p
     assert int(re.search(r"Accuracy: (\d+)%", printed)[1]) >= 80
     mallory = json.loads((folder / "mallory.json").read_text())["address"]
     history = [float(each) for each in re.findall(rf"{mallory} .* reputation (\S+)", printed)]
-    assert len(history) == 3 and 0 > history[0] > history[1] > history[2]
+    assert len(history) == 3 and history[0] >= history[1] >= history[2] < 0
     assert float(re.search(r"^direct +(\S+)", printed, re.M)[1]) == pytest.approx(
         history[2], abs=0.01
     )

@@ -1,6 +1,6 @@
 """Reputations, as `reputation.vy` computes them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pbftnet_chain.units import ONE, to_fixed
@@ -27,5 +27,13 @@ def to_hundredths(score: int) -> int:
 
 def reputation_of(scores: Iterable[float]) -> float:
     """The direct reputation that these rounds' scores give a newcomer, before they fade."""
-    amounts = [to_hundredths(to_fixed(score)) for score in scores]
-    return sum(amounts) / (sum(map(abs, amounts)) + PRIOR)
+    return [0.0, *running_reputation(scores)][-1]
+
+
+def running_reputation(scores: Iterable[float]) -> Iterator[float]:
+    """`reputation_of` the first score, of the first two, and so on."""
+    balance = weight = 0
+    for score in scores:
+        amount = to_hundredths(to_fixed(score))
+        balance, weight = balance + amount, weight + abs(amount)
+        yield balance / (weight + PRIOR)
