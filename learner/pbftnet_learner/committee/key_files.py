@@ -18,7 +18,7 @@ class KeyFilePoster:
         self._context = context
         self._member = context.member
         self._task = context.watch.task
-        self._written: tuple[int, str] = (0, "")
+        self._written: tuple[list[bytes], str] = ([], "")
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -46,8 +46,7 @@ class KeyFilePoster:
     async def _post(self, key: FileKey) -> None:
         readers = [reader.sealing_key for reader in await self._task.readers()]
         # Wraps are random, so a new file at each failed try would fill the store.
-        if self._written[0] != len(readers):
+        if self._written[0] != readers:
             data = await asyncio.to_thread(encode_key_file, key, readers)
-            self._written = len(readers), await self._context.pins.keep_for_task(data)
-        count, cid = self._written
-        await self._task.post_keys(self._member.key, cid, count, confirm=False)
+            self._written = readers, await self._context.pins.keep_for_task(data)
+        await self._task.post_keys(self._member.key, self._written[1], len(readers), confirm=False)
