@@ -46,6 +46,8 @@ class Watch:
         self.changed = Signal()
         self.uptime_s = 0.0
         """A clock that stands still while the chain does not answer, and a little longer."""
+        self.earliest_epoch = 0 if status.reader_count else status.epoch
+        """No honest trainer has sealed this round's update for the members of an earlier one."""
         self._failed_at = -math.inf
 
     async def moved_on(self, seen: RoundStatus, timeout: float | None = None) -> None:
@@ -56,10 +58,17 @@ class Watch:
         while True:
             started = time.monotonic()
             await asyncio.sleep(self.poll_seconds)
-            self.status = await retry_forever(self._read, f"task {self.task.address}", log=log)
+            self._move_to(await retry_forever(self._read, f"task {self.task.address}", log=log))
             if started > self._failed_at + _RECOVERY_S:
                 self.uptime_s += min(time.monotonic() - started, _LONGEST_NORMAL_POLL_S)
             self.changed.notify()
+
+    def _move_to(self, status: RoundStatus) -> None:
+        last, self.status = self.status, status
+        if status.round < last.round:
+            self.earliest_epoch = 0  # A reorg: that round's updates may be older.
+        elif status.round > last.round or not last.reader_count:
+            self.earliest_epoch = last.epoch
 
     async def _read(self) -> RoundStatus:
         try:

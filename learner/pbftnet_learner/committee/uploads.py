@@ -119,10 +119,14 @@ class RoundUploads:
         return None if asking.cancelled() else asking.result()
 
     def _is_for_former_members(self, file: SealedFile) -> bool:
-        """Whether so many members may have left since the upload that its key went with them."""
+        """Whether so many members have left during the round that its key may have gone with them.
+
+        An epoch brings one newcomer at most. A file that leaves out more members is no honest one.
+        """
         committee = self._context.member.node.committee
         readers = sum(key in file.wraps for key in member_keys(committee).values())
-        return committee.epoch > 0 and readers <= committee.f
+        newcomers = committee.epoch - self._context.watch.earliest_epoch
+        return len(committee.members) - newcomers <= readers <= committee.f
 
     def _open(self, file: SealedFile, key: FileKey, author: str) -> Update:
         plain = _working_copy(self._context.pins.folder, lambda copy: file.open_into(copy, key))
