@@ -3,7 +3,7 @@
 import asyncio
 
 import pbftnet
-from pbftnet_chain import ChainKey, FileInvalid, FileUnavailable, KeyFile, Meta, ModelStore, Task
+from pbftnet_chain import ChainKey, FileInvalid, FileUnavailable, KeyFile, ModelStore, Task
 from pbftnet_chain.sealing import BadSeal, FileKey, Lock, SealingKey, is_sealed, publishers_key
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.sealed import (
@@ -23,8 +23,7 @@ class KeyPending(pbftnet.PbftnetError):
 class ModelReader:
     """Finds the account's key to the models once, and opens any of them with it."""
 
-    def __init__(self, meta: Meta, task: Task, store: ModelStore, account: ChainKey) -> None:
-        self._meta = meta
+    def __init__(self, task: Task, store: ModelStore, account: ChainKey) -> None:
         self._task = task
         self._store = store
         self._account = account
@@ -44,7 +43,7 @@ class ModelReader:
         return await self.open(data, plain_cid)
 
     async def open(self, data: bytes, plain_cid: str) -> bytes:
-        file = sealed_model(data, self._meta, self._task)
+        file = sealed_model(data, self._task)
         self._lock = file.lock
         self._key = self._key or await self._find_key(file.lock)
         return await asyncio.to_thread(open_model, file, self._key, plain_cid)
@@ -84,7 +83,6 @@ class ModelReader:
 
 
 async def fetch_model(
-    meta: Meta,
     task: Task,
     store: ModelStore,
     key: ChainKey | None,
@@ -113,7 +111,7 @@ async def fetch_model(
             "this task's models are sealed. Give the key of its publisher or of one of its "
             "trainers, with --key."
         )
-    return await ModelReader(meta, task, store, key).open(data, plain_cid)
+    return await ModelReader(task, store, key).open(data, plain_cid)
 
 
 async def _model_cids(task: Task, round: int | None) -> tuple[str, str]:

@@ -171,19 +171,19 @@ class Site:
         key = FileKey(Label("update", self.meta.chain.id, task.address, author, round))
         return seal(content, key, member_keys(self.config.committee).values())
 
-    async def upload_by_hand(self, task, files, withheld=()):
-        """Round 1, with a file for each key."""
+    async def upload_by_hand(self, task, files, withheld=(), round=1):
+        """With a file for each key."""
         for key in files:
             await task.join(key)
         async with open_store(self.config, user="by hand") as store:
             for key, data in files.items():
-                await task.upload(key, 1, cid_of(data), 10)
+                await task.upload(key, round, cid_of(data), 10)
                 if key not in withheld:
                     await store.put(data)
 
     async def model(self, task, key=None, round=None, **chain):
         async with open_store(self.seen_with(**chain), user="reader") as store:
-            return await fetch_model(self.meta, task, store, key or self.publisher, round=round)
+            return await fetch_model(task, store, key or self.publisher, round=round)
 
     def stored(self):
         return {path.name for path in (self.config.folder / "store").glob("baf*")}

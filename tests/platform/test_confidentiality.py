@@ -9,14 +9,25 @@ import psutil
 import pytest
 
 import pbftnet
-from pbftnet_chain import ChainKey, ModelStore, Phase, Role, TaskSettings, cid_of, open_store
-from pbftnet_chain.sealing import FileKey, SealedFile, SealingKey, is_sealed, publishers_key, seal
+from pbftnet_chain import (
+    ChainKey,
+    ModelStore,
+    Phase,
+    Role,
+    Task,
+    TaskSettings,
+    cid_of,
+    deploy,
+    open_meta,
+    open_store,
+)
+from pbftnet_chain.sealing import FileKey, SealedFile, SealingKey, is_sealed, publishers_key
 from pbftnet_learner.formats.model import encode_model
 from pbftnet_learner.formats.sealed import read_key_file
 from pbftnet_learner.formats.verdict import OUTDATED, UNOPENED
 from pbftnet_learner.model_reader import KeyPending
-from tests.chain.services import Kubo, until
-from tests.platform.sites import TARGET, WEIGHTS, Seeker, plain_update, reach, until_status
+from tests.chain.services import Kubo, run_anvil, until
+from tests.platform.sites import TARGET, WEIGHTS, Seeker, open_site, reach, until_status
 
 
 @pytest.fixture
@@ -226,18 +237,30 @@ async def test_a_newcomer_settles_the_open_round_and_the_leaver_reads_no_later_o
         assert memory.open(key) and not memory.wraps
 
 
-async def test_an_update_sealed_for_members_who_have_left_blames_nobody(site):
-    [key], founders = await site.new_trainers(1), site.config.committee
-    task = await site.publish(first_roster=1, publish_seconds=1)
-    label = SealedFile(site.sealed(task, key.address)).lock.label
-    await site.replace_member(0)
-    only_the_leaver = [member_key(site, founders.members[0].id).public]
-    file = seal(plain_update(task, key.address), FileKey(label), only_the_leaver)
-    await site.upload_by_hand(task, {key: file})
-    await reach(task, 2, Phase.ENDED)
-    [verdict], account = await site.verdicts(task), await task.account(key.address)
-    assert verdict.outcome(key.address)[1:] == (None, 0, False, OUTDATED)
+async def test_only_members_who_left_during_its_round_excuse_an_unreadable_update(site):
+    honest, cheat = await site.new_trainers(2)
+    task = await site.publish(rounds=2, first_roster=2, publish_seconds=1)
+    files = {key: site.sealed(task, key.address) for key in (honest, cheat)}
+    # The cheat keeps a file for the founders, so as to hold up a later round at no cost.
+    stale = site.sealed(task, cheat.address, round=2)
+    for key in files:
+        await task.join(key)
+    for id in range(3):
+        await site.replace_member(id)
+        await until(lambda: list(site.config.folder.glob(f"data/*{4 + id}/rounds/*/keys/*")))  # noqa: B023
+    await until_status(task, lambda status: status.epoch == 3)
+    await site.stop(3)
+    await site.upload_by_hand(task, files)
+    await reach(task, 2)
+    await task.leave(honest)
+    await site.upload_by_hand(task, {cheat: stale}, round=2)
+    await reach(task, 3, Phase.ENDED)
+
+    first, second = await site.verdicts(task)
+    account = await task.account(honest.address)
+    assert first.outcome(honest.address)[1:] == (None, 0, False, OUTDATED)
     assert (account.lost, account.faults) == (0, 0)
+    assert second.verdict.flags == {cheat.address: UNOPENED}
 
 
 async def test_the_keys_outlast_a_restart_of_everyone_and_a_late_trainer_gets_them(site):
@@ -255,3 +278,36 @@ async def test_the_keys_outlast_a_restart_of_everyone_and_a_late_trainer_gets_th
     assert [(outcome.round, outcome.payment) for outcome in earnings.outcomes] == [(2, 10)]
     async with open_store(site.config, user="reader") as store:
         assert is_sealed(await store.get(await task.model()))
+
+
+async def test_a_trainer_who_takes_anothers_place_in_a_reorg_gets_the_key(tmp_path, monkeypatch):
+    postings, post_keys = [], Task.post_keys
+
+    async def recording_post(*arguments, **options):
+        postings.append(await post_keys(*arguments, **options))
+
+    monkeypatch.setattr(Task, "post_keys", recording_post)
+    with run_anvil(tmp_path) as url:
+        async with open_site(tmp_path, url) as site:
+            # Two, so that the same members post both times.
+            for id in range(2):
+                await site.start(id, poll_seconds=0.02)
+            task, rpc = await site.publish(), site.meta.chain.rpc
+            undone, trainer = await site.new_trainers(2)
+            before = await rpc.quantity("eth_blockNumber")
+            await task.enrol(undone)
+            await until(lambda: len(postings) == 2)
+            await rpc.request("anvil_reorg", await rpc.quantity("eth_blockNumber") - before, [])
+            await task.enrol(trainer)
+            await until(lambda: len(postings) == 4)
+            assert await site.model(task, trainer) == WEIGHTS
+
+
+async def test_models_still_open_after_the_committee_has_moved_to_new_contracts(site):
+    [trainer], task = await site.new_trainers(1), await site.publish(first_roster=1)
+    await site.train(task, trainer, Seeker(0))
+    model = await site.model(task)
+    site.config = await deploy(site.config, predecessor=site.meta.address)
+    async with open_meta(site.config) as site.meta:
+        earlier = await site.meta.task(task.address)
+        assert await site.model(earlier) == await site.model(earlier, trainer) == model

@@ -89,7 +89,7 @@ async def _review_rounds(
 ) -> None:
     """Every figure comes from the contract's log and the files that it names."""
     task = watch.task
-    models = ModelReader(deployment.meta, task, deployment.store, deployment.publisher)
+    models = ModelReader(task, deployment.store, deployment.publisher)
     while len(users.rounds) < task.settings.rounds:
         await watch.changed.until(lambda: watch.status.round > len(users.rounds) + 1)
         for settled in (await task.history())[len(users.rounds) :]:

@@ -47,6 +47,8 @@ class Task:
         self.publisher = publisher
         self.settings = settings
         self.created_at = created_at
+        self.meta_address = meta.address
+        """Of the meta contract that made it, which may have a successor by now."""
         self._meta = meta
 
     @classmethod

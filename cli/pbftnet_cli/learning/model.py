@@ -35,7 +35,7 @@ def get(
     async def fetch(meta: Meta) -> bytes:
         found = await meta.task(task)
         async with open_store(meta.chain.settings, user="reader") as store:
-            return await fetch_model(meta, found, store, reader, round=round, timeout=timeout)
+            return await fetch_model(found, store, reader, round=round, timeout=timeout)
 
     data = with_meta(config, fetch)
     cid = cid_of(data)

@@ -75,7 +75,7 @@ async def pin_start(
 
 async def pin_model(context: TaskContext, cid: str, timeout: float) -> SealedFile:
     data = await context.member.store.get(cid, timeout=timeout)
-    file = sealed_model(data, context.member.meta, context.watch.task)
+    file = sealed_model(data, context.watch.task)
     await context.pins.keep_for_task(data, cid)
     return file
 

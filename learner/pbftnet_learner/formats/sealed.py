@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from pbftnet_chain import Meta, RoundStatus, Task, cid_of
+from pbftnet_chain import RoundStatus, Task, cid_of
 from pbftnet_chain.sealing import BadSeal, FileKey, Label, Lock, SealedFile, SealingKey
 from pbftnet_learner.formats.container import BadFile, quoted
 
@@ -33,14 +33,14 @@ def sealed_update(data: bytes, status: RoundStatus, author: str) -> SealedFile:
     return file
 
 
-def sealed_model(data: bytes, meta: Meta, task: Task) -> SealedFile:
+def sealed_model(data: bytes, task: Task) -> SealedFile:
     """Members hand this file's key to the task's trainers, so it must be the publisher's own."""
     try:
         file = SealedFile(data)
     except BadSeal as error:
         raise BadSeal(f"the model cannot be used, because {error}") from None
-    label = file.lock.label
-    if label != Label("model", meta.chain.id, meta.address, task.publisher, nonce=label.nonce):
+    label, chain = file.lock.label, task.contract.chain.id
+    if label != Label("model", chain, task.meta_address, task.publisher, nonce=label.nonce):
         raise BadSeal("the model was not sealed by this task's publisher")
     return file
 

@@ -75,7 +75,7 @@ class Participant:
         self._learner = learner
         self._author = author
         self._executor = executor
-        self._models = ModelReader(meta, watch.task, store, key)
+        self._models = ModelReader(watch.task, store, key)
         self._published: str | None = None
 
     async def open_model(self, cid: str, plain_cid: str, *, timeout: float = 60) -> Model:
