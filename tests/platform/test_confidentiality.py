@@ -287,11 +287,12 @@ async def test_a_trainer_who_takes_anothers_place_in_a_reorg_gets_the_key(tmp_pa
         postings.append(await post_keys(*arguments, **options))
 
     monkeypatch.setattr(Task, "post_keys", recording_post)
+    monkeypatch.setattr("pbftnet_learner.committee.key_files._RECHECK_POLLS", 5)
     with run_anvil(tmp_path) as url:
         async with open_site(tmp_path, url) as site:
             # Two, so that the same members post both times.
             for id in range(2):
-                await site.start(id, poll_seconds=0.02)
+                await site.start(id)
             task, rpc = await site.publish(), site.meta.chain.rpc
             undone, trainer = await site.new_trainers(2)
             before = await rpc.quantity("eth_blockNumber")
