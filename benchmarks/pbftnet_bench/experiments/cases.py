@@ -40,6 +40,10 @@ class Federation:
     def __post_init__(self) -> None:
         self._weights = get_weights(self.module)
 
+    @property
+    def honest(self) -> list[str]:
+        return [name for name in self.learners if name not in self.attackers]
+
     def add(
         self,
         shares: Sequence[Examples],
@@ -73,7 +77,7 @@ class Federation:
 
     def run_honest(self) -> Rehearsal:
         """FedAvg of the honest sites by their sizes, with no budget."""
-        honest = {name: each for name, each in self.learners.items() if name not in self.attackers}
+        honest = {name: self.learners[name] for name in self.honest}
         torch.manual_seed(self.seed)
         return rehearse(self._weights, honest, rounds=_ROUNDS, rule="fedavg", trainers=self.sizes)
 
@@ -234,6 +238,7 @@ CASES: dict[str, Callable[[Dataset, int], Federation]] = {
     "5 sites, Dirichlet 0.1": skewed(5, 0.1),
     "3 sites, Dirichlet 0.5": skewed(3, 0.5),
     "1 of 5 alone has two classes": specialists(1, 4, classes=2),
+    "3 of 10 each alone have a class": specialists(3, 7, classes=1),
     "1 of 5 has 50 times the data; an epoch of AdamW": large_with_adam,
     "1 of 4 has 10 times the data; an epoch of SGD": large_with_sgd,
     "1 of 5 has inverted images": inverted,
@@ -251,5 +256,4 @@ CASES: dict[str, Callable[[Dataset, int], Federation]] = {
     "1 of 2 scales by 0.0001": forging(2, 1, lambda own, _: own / 10_000),
     "1 of 6 data sets is sold under four names": four_names,
     "1 of 5 plants a backdoor": backdoor,
-    "3 of 10 each alone have a class": specialists(3, 7, classes=1),
 }

@@ -37,7 +37,7 @@ def roster(users: int, attackers: int) -> tuple[User, ...]:
             f"you asked for {attackers} attackers among {users}"
         )
     types = chain([0] * (users - attackers), cycle(_ATTACKER_TYPES))
-    return tuple(map(User, range(1, users + 1), _BIDS, types))
+    return tuple(map(User, range(1, users + 1), _BIDS, types, strict=False))
 
 
 ROSTER = roster(len(_BIDS), len(_ATTACKER_TYPES))

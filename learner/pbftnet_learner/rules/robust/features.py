@@ -22,6 +22,11 @@ def chance(geometry: Geometry) -> float:
     return float(thresholds.CHANCES / root(geometry.size))
 
 
+def is_roomy(geometry: Geometry) -> bool:
+    """Whether the model has so many parameters that no two honest updates point the same way."""
+    return geometry.size >= thresholds.FEW_PARAMETERS
+
+
 class Features:
     """How some updates lie to the model's path, and to their authors' earlier updates."""
 

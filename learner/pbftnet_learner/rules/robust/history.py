@@ -26,15 +26,16 @@ class Trend(msgspec.Struct, frozen=True):
 
 
 class Credit(msgspec.Struct, frozen=True):
-    """What the publisher's references have said of one trainer."""
+    """What one trainer's updates have been worth."""
 
     worth: float = 1.0
     agreement: float = 0.0
     """Both are running means, over this many `rounds`."""
     rounds: int = 0
     novelty: float = 0.0
-    """A running mean too, over its `rounds_in_group`."""
-    rounds_in_group: int = 0
+    due: float = 0.0
+    """Sums over its rounds in a colluding group: its novelty, and the least that would do."""
+    in_group: bool = False
     convictions: int = 0
     barred_until: int = 0
 
@@ -77,7 +78,7 @@ class Memory(msgspec.Struct, frozen=True):
 
 
 def running_mean(before: Floats, now: Floats | float, count: Floats) -> Floats:
-    """A plain mean of the first few values, of which `now` is number `count`. Then old ones fade."""
+    """A plain mean of the first few values, of which `now` is number `count`; later they fade."""
     uptake = np.maximum(ratio(1, count), thresholds.UPTAKE)
     mean: Floats = (1 - uptake) * before + uptake * now + 0.0
     return mean

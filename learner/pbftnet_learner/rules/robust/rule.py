@@ -10,9 +10,9 @@ from math import isqrt
 
 import numpy as np
 
-from pbftnet_learner.exact import Floats, Mask, ratio, total
+from pbftnet_learner.exact import Floats, Mask, total
 from pbftnet_learner.rules.interface import Judgement, Rule, Uploads
-from pbftnet_learner.rules.robust import checks, copies, thresholds
+from pbftnet_learner.rules.robust import checks, copies, groups, thresholds
 from pbftnet_learner.rules.robust.checks import Comparison, Findings, findings
 from pbftnet_learner.rules.robust.features import Features
 from pbftnet_learner.rules.robust.history import Credit, Memory, Trend
@@ -43,38 +43,43 @@ class Robust(Rule):
         seen = Comparison.of(geometry, features, ~among(flags)).narrowed(appraisal.useful)
         doubts = _doubts(seen, appraisal)
         convicted = among(doubts) & appraisal.accuses
-        flags = doubts | flags
+        useless = findings(appraisal.rejects, "it does not help on the publisher's validation data")
+        flags = useless | doubts | flags
 
-        lengths = Lengths(uploads, ~among(flags) & ~appraisal.rejects, appraisal)
+        lengths = Lengths(uploads, ~among(flags), appraisal)
         flags = lengths.absurd() | flags
         flagged = among(flags)
         seen = seen.narrowed(~flagged)
-        allies = copies.allies(seen.narrowed(appraisal.worth >= 1))
-        passed_over = _not_worth_buying(appraisal, lengths, allies.any(axis=1))
-        allies = copies.groups(allies & ~flagged & ~among(passed_over))
-        allies &= 2 * (1 + allies.sum(axis=1, keepdims=True)) <= len(trainers)
-        voice = 1 / (1 + allies.sum(axis=1))
-        if uploads.listed is None:
-            passed_over = copies.out_of_turn(allies, round) | passed_over
-        # A group has one trainer's say. The reference's mix has shared that out already.
-        worth = appraisal.worth * (1 if appraisal.used else voice)
-        worth = np.minimum(worth / (voice if uploads.listed is None else 1), thresholds.MOST_WORTH)
+        ties = groups.ties(seen.narrowed(appraisal.worth >= 1), appraisal.was_in_group)
+        in_group = np.asarray(ties.any(axis=1))
+        passed_over = _not_worth_buying(appraisal, lengths, in_group)
 
-        share = ratio(uploads.sizes, total(uploads.sizes))
+        # A group has one trainer's say, which the reference's mix has shared out already.
+        allies = groups.minorities(ties & ~flagged & ~among(passed_over))
+        members = 1 + allies.sum(axis=1)
+        worth = appraisal.worth if appraisal.used else appraisal.worth / members
+        if uploads.listed is None:
+            passed_over = groups.out_of_turn(allies, round) | passed_over
+            worth = worth * members
+        worth = np.minimum(worth, thresholds.MOST_WORTH)
+
+        # The model has already learnt most from the largest site, so its worth says least.
+        share = uploads.sizes / total(uploads.sizes) / members
+        kept = thresholds.BASE_INFLUENCE + (1 - thresholds.BASE_INFLUENCE) * share
         usefulness = worth / thresholds.FULL_WORTH if appraisal.used else worth
-        merit = np.maximum(_quality(seen) * usefulness, share * voice) * lengths.effort
+        merit = np.maximum(_quality(seen) * usefulness, share) * lengths.effort
         scores = np.where(flagged | among(passed_over), 0, merit.clip(thresholds.LEAST_SCORE, 1))
         return Judgement(
             scores=np.where(proven | convicted, -1, scores),
             flags={trainers[index]: reason for index, reason in flags.items()},
             passed_over={trainers[index]: reason for index, reason in passed_over.items()},
-            influence=_influence(worth, share) * lengths.effort,
+            influence=(kept + (1 - kept) * worth) * lengths.effort,
             shrink=lengths.shrink,
             state=memory.next_state(
                 round,
                 geometry.model.sketch,
                 dict(zip(trainers, features.trends(round, flagged), strict=True)),
-                dict(zip(trainers, appraisal.credits(round, convicted), strict=True)),
+                dict(zip(trainers, appraisal.credits(in_group, convicted), strict=True)),
                 appraisal.reference_trend,
             ),
             no_reference=appraisal.unused,
@@ -86,26 +91,27 @@ class Robust(Rule):
 
 
 def _doubts(seen: Comparison, appraisal: Appraisal) -> Findings:
-    # Unusual data can trip these three, so the reference has the last word on them.
-    unusual = (
-        checks.opposed_layers(seen)
-        | checks.reversal(seen)
-        | checks.dissent(seen, appraisal.used)
-        | checks.unlearning(seen)
-    )
-    upheld = {index: reason for index, reason in unusual.items() if not appraisal.vouches[index]}
+    """Unusual data can trip most checks, so the reference may lift their doubts."""
+
+    def unless(lifted: Mask, found: Findings) -> Findings:
+        return {index: reason for index, reason in found.items() if not lifted[index]}
+
     witness = appraisal.reference_trend.recoil if appraisal.used else 0.0
-    needed = appraisal.vouches & (appraisal.worth > 1)
-    fake = {i: reason for i, reason in checks.no_recoil(seen, witness).items() if not needed[i]}
-    return checks.wild_buffers(seen) | checks.no_overlap(seen) | fake | upheld
+    turned = checks.reversal(seen) | checks.dissent(seen, appraisal.used)
+    return (
+        checks.wild_buffers(seen)
+        | checks.no_overlap(seen)
+        # An echo of the model's steps has some worth, as momentum has.
+        | unless(appraisal.vouches & (appraisal.worth > 1), checks.no_recoil(seen, witness))
+        | unless(appraisal.vouches, checks.opposed_layers(seen) | turned | checks.unlearning(seen))
+    )
 
 
 def _not_worth_buying(appraisal: Appraisal, lengths: Lengths, in_group: Mask) -> Findings:
-    redundant = appraisal.redundant(in_group)
+    redundant = appraisal.find_redundant(in_group)
     return (
         findings(lengths.negligible, "it is too short to change the model")
         | findings(redundant, "it is one of a group of like updates that adds little")
-        | findings(appraisal.rejects, "it does not help on the publisher's validation data")
         | findings(appraisal.on_probation, "its author is on probation after a harmful update")
     )
 
@@ -118,9 +124,3 @@ def _quality(seen: Comparison) -> Floats:
         return np.ones(len(alignment))
     share = alignment / (thresholds.FULL_QUALITY * usual)
     return np.where(known, share.clip(thresholds.LEAST_QUALITY, 1), 1)
-
-
-def _influence(worth: Floats, share: Floats) -> Floats:
-    """The model has already learnt most from the largest site, so its worth says least."""
-    kept = thresholds.BASE_INFLUENCE + (1 - thresholds.BASE_INFLUENCE) * share
-    return kept + (1 - kept) * worth

@@ -1,8 +1,10 @@
 """What each update is worth to the publisher, going by its reference."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pbftnet_learner.exact import Floats, Mask, ratio, root, total
 from pbftnet_learner.geometry import Geometry, Gram
@@ -12,87 +14,76 @@ from pbftnet_learner.rules.robust.history import Credit, Memory, running_mean
 
 
 class Appraisal:
-    """The reference's word on each update. Without one, its earlier words fade."""
+    """The reference's word on each update. In a round without one, its earlier words fade."""
 
     def __init__(self, geometry: Geometry, memory: Memory, credits: Sequence[Credit], round: int):
-        self._convictions = np.array([credit.convictions for credit in credits])
-        self._barred_until = np.array([credit.barred_until for credit in credits])
-        self.on_probation: Mask = round <= self._barred_until
-        self._novelty = np.array([credit.novelty for credit in credits])
-        self._rounds_in_group = np.array([credit.rounds_in_group for credit in credits])
-        self._directions = directions = Gram(geometry.parameters.cosines)
+        self._round = round
+        self._credits = credits
+        self._directions = Gram(geometry.parameters.cosines)
+        self.on_probation: Mask = round <= self._past("barred_until")
+        self.was_in_group: Mask = self._past("in_group")
         self.reference_trend = memory.reference
-        self.cosines = np.zeros(len(credits))
-        shares, self.unused = np.ones(len(credits)), "there was none"
+        self.unused = "there was none"
+        self._cosines, shares = np.zeros(len(credits)), np.ones(len(credits))
         if reference := geometry.reference:
+            with_model = np.array([reference.with_model])
             own = Features(
-                reference.sketch[None],
-                np.array([reference.with_model]),
-                [memory.reference],
-                geometry.model,
-                memory,
+                reference.sketch[None], with_model, [memory.reference], geometry.model, memory
             )
             (self.reference_trend,) = own.trends(round, np.zeros(1, bool))
             # What cannot be bought must not take the place of what can.
-            mix = best_mix(directions, reference.cosines, ~self.on_probation)
-            length = root(total(directions.products_with(mix) * mix))
+            mix = best_mix(self._directions, reference.cosines, ~self.on_probation)
+            length = root(total(self._directions.products_with(mix) * mix))
             fit = float(ratio(total(mix * reference.cosines), length))
             self.unused = _objection(own, fit, geometry)
             if not self.unused:
-                self.cosines, shares = reference.cosines, len(mix) * mix / total(mix)
+                self._cosines, shares = reference.cosines, len(mix) * mix / total(mix)
 
         self.used = not self.unused
-        self._rounds = np.array([credit.rounds for credit in credits]) + self.used
-        count = self._rounds if self.used else np.zeros(len(credits))
-        self.worth = running_mean(np.array([credit.worth for credit in credits]), shares, count)
+        self._rounds = self._past("rounds") + self.used
+        self.worth = running_mean(self._past("worth"), shares, self._rounds * self.used)
         """Each trainer's part in the best mix, of late. The mean is 1."""
-        agreement = np.array([credit.agreement for credit in credits])
-        self.agreement = running_mean(agreement, self.cosines, count)
-        """Its cosine with the reference, of late."""
+        agreement = running_mean(self._past("agreement"), self._cosines, self._rounds * self.used)
+        self._agreement, self._novelty, self._due = agreement, *map(self._past, ("novelty", "due"))
 
         harmful = -thresholds.HARMFUL - chance(geometry)
-        self.useful: Mask = (self.worth >= thresholds.USEFUL_WORTH) & (self.cosines > harmful)
-        self.vouches: Mask = self.useful & (self.cosines > 0)
+        self.useful: Mask = (self.worth >= thresholds.USEFUL_WORTH) & (self._cosines > harmful)
+        self.vouches: Mask = self.useful & (self._cosines > 0)
+        self._usual = float(np.median(agreement[self.useful])) if self.useful.any() else 0.0
+        behind = min(self._usual - thresholds.FAR_BEHIND, self._usual * thresholds.FAINT)
         worthless = self.worth < thresholds.NO_WORTH
-        usual = float(np.median(self.agreement[self.useful])) if self.useful.any() else 0.0
-        self._usual = usual
-        behind = min(usual - thresholds.FAR_BEHIND, usual * thresholds.FAINT)
-        bar = max(behind, -thresholds.USELESS) - chance(geometry)
-        self.rejects: Mask = worthless & (self.agreement < bar)
-        of_late = worthless & (self.agreement < harmful / 3) & (self.cosines < 0)
-        self.accuses: Mask = (self.cosines < harmful) | of_late
+        self.rejects: Mask = worthless & (
+            agreement < max(behind, -thresholds.USELESS) - chance(geometry)
+        )
+        """Whose updates are not worth buying, whatever the checks say."""
+        of_late = worthless & (agreement < harmful / 3) & (self._cosines < 0)
+        self.accuses: Mask = (self._cosines < harmful) | of_late
         """Against whom it speaks, now or of late. Being of no use is not enough."""
 
-    def redundant(self, in_group: Mask) -> Mask:
+    def find_redundant(self, in_group: Mask) -> Mask:
         """The members of groups that bring nothing of their own, such as a mean of other updates.
 
         An update's novelty is its agreement with the part of the reference that the best mix of
-        the other updates leaves.
+        the other updates leaves. It is summed, so that rounds with a clear signal count most.
         """
         if not (self.used and in_group.any()):
             return np.zeros_like(in_group)
-        mix = best_mix(self._directions, self.cosines, ~self.on_probation & ~in_group)
-        novelty = self.cosines - self._directions.products_with(mix)
-        self._rounds_in_group = self._rounds_in_group + in_group
-        mean = running_mean(self._novelty, novelty, self._rounds_in_group)
-        self._novelty = np.where(in_group, mean, self._novelty)
-        known = self._novelty < thresholds.LEAST_NOVELTY * self._usual
-        return in_group & mix.any() & (self.worth < 1) & known
+        mix = best_mix(self._directions, self._cosines, ~self.on_probation & ~in_group)
+        novelty = self._cosines - self._directions.products_with(mix)
+        self._novelty = self._novelty + novelty * in_group
+        self._due = self._due + thresholds.LEAST_NOVELTY * self._usual * in_group
+        return in_group & mix.any() & (self.worth < 1) & (self._novelty < self._due)
 
-    def credits(self, round: int, convicted: Mask) -> list[Credit]:
-        convictions = self._convictions + convicted
+    def credits(self, in_group: Mask, convicted: Mask) -> list[Credit]:
+        convictions = self._past("convictions") + convicted
         term = np.minimum(convictions * thresholds.PROBATION_ROUNDS, thresholds.LONGEST_PROBATION)
-        until = np.where(convicted, round + term, self._barred_until)
-        columns = (
-            self.worth,
-            self.agreement,
-            self._rounds,
-            self._novelty,
-            self._rounds_in_group,
-            convictions,
-            until,
-        )
+        until = np.where(convicted, self._round + term, self._past("barred_until"))
+        means = (self.worth, self._agreement, self._rounds)
+        columns = (*means, self._novelty, self._due, in_group, convictions, until)
         return [Credit(*row) for row in zip(*(each.tolist() for each in columns), strict=True)]
+
+    def _past(self, field: str) -> NDArray[Any]:
+        return np.array([getattr(credit, field) for credit in self._credits])
 
 
 def best_mix(directions: Gram, cosines: Floats, allowed: Mask) -> Floats:
