@@ -20,7 +20,8 @@ from pbftnet_chain import (
 )
 from pbftnet_chain.contracts.eip712 import handover_digest
 from pbftnet_chain.keys import load_member_key
-from tests.chain.services import run_proxy, until
+from tests.chain.providers import run_proxy
+from tests.chain.services import until
 
 
 class Counter(pbftnet.Application):

@@ -1,5 +1,6 @@
 """Steps that many scripted scenarios share."""
 
+from pbftnet.protocol.consensus.view_change import view_change_digest
 from pbftnet.protocol.wire import messages as m
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.faults.insider import Behaviour, Send
@@ -27,6 +28,16 @@ def parts(node):
 
 def mute(cluster, id):
     cluster.corrupt(id, Scripted(lambda me, to, message: []))
+
+
+def hide_acceptances(cluster, id):
+    def hide(me, to, message):
+        if isinstance(message, m.ViewChange):
+            digest = view_change_digest(message.stable, message.prepared)
+            message = me.signed(message, digest=digest, accepted=())
+        return [message]
+
+    cluster.corrupt(id, Scripted(hide))
 
 
 def notary(cluster, id):

@@ -15,6 +15,7 @@ from tests.protocol.stories import (
     commit,
     commit_only_at,
     has_prepared,
+    hide_acceptances,
     logs,
     parts,
     record,
@@ -297,6 +298,8 @@ def test_a_read_waits_for_the_highest_slot_that_the_replica_sent_a_commit_for(re
 
 def test_a_new_view_lowers_the_mark_to_its_last_slot():
     cluster = with_commits()
+    hide_acceptances(cluster, 0)
+    cluster.network.drop(m.PrePrepare, to={1})
     cluster.network.drop(m.Prepare, to={0, 1, 2})
     cluster.submit("a")
     cluster.run_until(lambda: has_prepared(cluster, 3, 1))

@@ -16,6 +16,7 @@ from tests.protocol.stories import (
     commit,
     commit_only_at,
     has_prepared,
+    hide_acceptances,
     inject,
     leave_view,
     logs,
@@ -76,7 +77,7 @@ def test_07_a_forged_certificate_hides_no_true_one(order):
     liar = cluster[3].insider
     forged = (liar.forged_certificate(Kind.PREPARE, 1, 1),)
     view_changes = {id: parts(cluster[id]).consensus.view_changes.latest[id] for id in (0, 1)}
-    view_changes[3] = liar.consensus.view_changes.sign(2, None, forged)
+    view_changes[3] = parts(cluster[3]).consensus.view_changes.sign(2, None, forged)
     for id in order:
         inject(cluster, id, [2], view_changes[id])
     cluster.network.lift(held_back)
@@ -88,6 +89,8 @@ def test_07_a_forged_certificate_hides_no_true_one(order):
 def test_08_replicas_prepared_on_different_batches_take_the_higher_view():
     cluster = with_commits()
     network = cluster.network
+    hide_acceptances(cluster, 0)
+    network.drop(m.PrePrepare, to={1})
     network.drop(m.Prepare, to={0, 1, 3})
     cluster.client("alice").submit("a")
     cluster.run_until(lambda: has_prepared(cluster, 2, 1))

@@ -11,6 +11,7 @@ from pbftnet_chain.devnet.ledger import BASE_FEE, GAS_LIMIT, Block, Ledger
 from pbftnet_chain.evm.client import DEVNET_CHAIN_ID
 
 Json = dict[str, Any]
+MAX_MINED_AT_ONCE = 10_000
 
 
 class Methods:
@@ -36,12 +37,18 @@ class Methods:
             "anvil_setBalance": self.set_balance,
             "evm_increaseTime": self.increase_time,
             "evm_mine": ledger.mine_empty,
+            "anvil_mine": self.mine,
         }
 
     def get_block(self, tag: str, full: bool = False) -> Json | None:
         if self._number(tag) > self.ledger.head.number:
             return None
         block = self._block(tag)
+        held = [block.mined.transaction] if block.mined else []
+        transactions = [
+            {"hash": encode_hex(t.hash), "from": encode_hex(t.sender), "nonce": hex(t.nonce)}
+            for t in held
+        ]
         return {
             "number": hex(block.number),
             "hash": encode_hex(block.hash),
@@ -51,7 +58,7 @@ class Methods:
             "baseFeePerGas": hex(BASE_FEE),
             "gasLimit": hex(GAS_LIMIT),
             "gasUsed": hex(block.mined.gas_used if block.mined else 0),
-            "transactions": [encode_hex(block.mined.transaction.hash)] if block.mined else [],
+            "transactions": transactions if full else [each["hash"] for each in transactions],
         }
 
     def get_balance(self, address: str, tag: str = "latest") -> str:
@@ -68,7 +75,7 @@ class Methods:
         return encode_hex(self.ledger.call(self._block(tag), *_call_fields(call)))
 
     def estimate_gas(self, call: Json, tag: str = "latest") -> str:
-        return hex(self.ledger.estimate_gas(*_call_fields(call)))
+        return hex(self.ledger.estimate_gas(self._block(tag), *_call_fields(call)))
 
     def get_receipt(self, hash: str) -> Json | None:
         block = self.ledger.blocks_by_transaction.get(decode_hex(hash))
@@ -97,6 +104,10 @@ class Methods:
 
     def set_balance(self, address: str, wei: str) -> None:
         self.ledger.set_balance(to_canonical_address(address), int(wei, 16))
+
+    def mine(self, blocks: int) -> None:
+        for _ in range(min(blocks, MAX_MINED_AT_ONCE)):
+            self.ledger.mine_empty()
 
     def increase_time(self, seconds: int) -> None:
         self.ledger.seconds_ahead += int(seconds)

@@ -140,7 +140,7 @@ class Suspicion:
 
         if self._stuck_s > timeout_s:
             self.reason = f"nothing was committed for {timeout_s:.1f} s while work waited"
-        elif self._debt_s > timeout_s:
+        elif self._debt_s > timeout_s > 2 * self._calm_s:
             self.reason = "the primary kept work waiting for longer than it needed"
         else:
             self.reason = None
