@@ -28,7 +28,8 @@ lock: | $(UV)
 
 .venv/installed-dev: GROUPS := --group dev
 .venv/installed-all .venv/installed-dev: pyproject.toml requirements/dev.txt | $(UV)
-	$(UV) pip install --python .venv --constraint requirements/dev.txt --editable ".[all]" $(GROUPS)
+	$(UV) pip install --python .venv --constraint requirements/dev.txt --compile-bytecode \
+	  --editable ".[all]" $(GROUPS)
 	@touch .venv/installed-all $@
 
 # Flower holds four of our libraries back, so its tests have a resolution of their own.

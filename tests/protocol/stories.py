@@ -1,6 +1,6 @@
 """Steps that many scripted scenarios share."""
 
-from pbftnet.protocol.consensus.view_change import view_change_digest
+from pbftnet.protocol.wire.messages import view_change_digest
 from pbftnet.protocol.wire import messages as m
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.faults.insider import Behaviour, Send

@@ -11,8 +11,7 @@ from pbftnet.errors import ProtocolError
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.bundles import NULL_BATCH
 from pbftnet.protocol.wire.certificates import Certificate, Kind, Notary
-from pbftnet.protocol.wire.encoding import digest_of
-from pbftnet.protocol.wire.messages import Acceptance, NewView, StableCheckpoint, ViewChange
+from pbftnet.protocol.wire.messages import Acceptance, NewView, StableCheckpoint, ViewChange, new_view_digest, view_change_digest
 
 
 class Plan(NamedTuple):
@@ -46,18 +45,6 @@ def plan_view(view_changes: tuple[ViewChange, ...], f: int) -> Plan:
         for sequence in range(latest.sequence + 1, last + 1)
     }
     return Plan(latest.stable, last, digests)
-
-
-def view_change_digest(
-    stable: StableCheckpoint | None,
-    prepared: tuple[Certificate, ...],
-    accepted: tuple[Acceptance, ...] = (),
-) -> bytes:
-    return digest_of("view-change", stable, prepared, *accepted)
-
-
-def new_view_digest(view_changes: tuple[ViewChange, ...]) -> bytes:
-    return digest_of("new-view", [(each.signer, each.digest) for each in view_changes])
 
 
 class ViewChanges:

@@ -146,6 +146,18 @@ class NewView(Vote, tag=5):
     view_changes: Annotated[tuple[ViewChange, ...], Meta(max_length=MAX_MEMBERS)]
 
 
+def view_change_digest(
+    stable: StableCheckpoint | None,
+    prepared: tuple[Certificate, ...],
+    accepted: tuple[Acceptance, ...] = (),
+) -> bytes:
+    return digest_of("view-change", stable, prepared, *accepted)
+
+
+def new_view_digest(view_changes: tuple[ViewChange, ...]) -> bytes:
+    return digest_of("new-view", [(each.signer, each.digest) for each in view_changes])
+
+
 class Status(Wire, tag=11):
     """A heartbeat that binds its sender to nothing. Peers resend what it shows to be missing."""
 

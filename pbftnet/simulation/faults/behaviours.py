@@ -9,7 +9,7 @@ from random import Random
 
 from msgspec.structs import astuple, replace
 
-from pbftnet.protocol.consensus.view_change import new_view_digest, view_change_digest
+from pbftnet.protocol.wire.messages import new_view_digest, view_change_digest
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import NULL_BATCH, Batch, Bundle, Caller
 from pbftnet.protocol.wire.certificates import Kind, Vote
