@@ -115,7 +115,9 @@ async def test_operators_assemble_the_same_file_and_one_copy_of_the_state_is_eno
 ):
     await succeed("backup", backup := tmp_path / "a.backup", "--data", crashed)
     folders = [tmp_path / f"operator{id}" for id in range(3)]
-    cards = list(map(pbftnet.create_member, folders, range(3), pbftnet.free_addresses(3), strict=True))
+    cards = list(
+        map(pbftnet.create_member, folders, range(3), pbftnet.free_addresses(3), strict=True)
+    )
     for folder in folders[:2]:
         await succeed("assemble", *cards, "--from", backup, "--config", folder / "pbftnet.toml")
     assert len({(folder / "pbftnet.toml").read_text() for folder in folders[:2]}) == 1

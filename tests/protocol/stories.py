@@ -1,7 +1,7 @@
 """Steps that many scripted scenarios share."""
 
-from pbftnet.protocol.wire.messages import view_change_digest
 from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.messages import view_change_digest
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.faults.insider import Behaviour, Send
 

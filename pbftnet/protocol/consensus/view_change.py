@@ -11,7 +11,14 @@ from pbftnet.errors import ProtocolError
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.bundles import NULL_BATCH
 from pbftnet.protocol.wire.certificates import Certificate, Kind, Notary
-from pbftnet.protocol.wire.messages import Acceptance, NewView, StableCheckpoint, ViewChange, new_view_digest, view_change_digest
+from pbftnet.protocol.wire.messages import (
+    Acceptance,
+    NewView,
+    StableCheckpoint,
+    ViewChange,
+    new_view_digest,
+    view_change_digest,
+)
 
 
 class Plan(NamedTuple):

@@ -9,11 +9,11 @@ from random import Random
 
 from msgspec.structs import astuple, replace
 
-from pbftnet.protocol.wire.messages import new_view_digest, view_change_digest
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import NULL_BATCH, Batch, Bundle, Caller
 from pbftnet.protocol.wire.certificates import Kind, Vote
 from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.protocol.wire.messages import new_view_digest, view_change_digest
 from pbftnet.protocol.wire.values import join_values, new_encoder
 from pbftnet.simulation.faults.insider import Behaviour, Insider, Send
 from pbftnet.simulation.faults.lies import AnswerStalely, LieToClients, LieToWatchers

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pbftnet.protocol.wire.messages import new_view_digest, view_change_digest
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Caller
 from pbftnet.protocol.wire.certificates import Vote
 from pbftnet.protocol.wire.encoding import Wire
+from pbftnet.protocol.wire.messages import new_view_digest, view_change_digest
 from pbftnet.simulation.faults.insider import Behaviour, Insider, Send
 
 
