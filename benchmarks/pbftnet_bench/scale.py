@@ -20,8 +20,8 @@ from pbftnet_bench.demo.deployment import LocalTrainer, open_deployment
 from pbftnet_chain import Phase
 from pbftnet_learner.formats.container import Tensors
 from pbftnet_learner.formats.model import encode_model
-from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.trainer.learners import Assignment, Learner
+from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import watch_task
 
 _TENSORS = 10

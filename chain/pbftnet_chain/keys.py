@@ -16,7 +16,7 @@ from eth_keys.exceptions import BadSignature
 from eth_utils import ValidationError
 
 from pbftnet import Config, ConfigError, write_atomically
-from pbftnet_chain.evm.signing import OpenSslBackend
+from pbftnet_chain.signing import OpenSslBackend
 
 FORMAT = 1
 MAX_KEY_FILE_BYTES = 16 * 1024

@@ -14,8 +14,8 @@ from pbftnet_chain import (
 )
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.sealed import REFERENCE
-from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.verdict import Outcome
+from pbftnet_learner.verdict_file import VerdictFile
 
 _MOST_DOWNLOADS = 32
 

@@ -30,7 +30,7 @@ from pbftnet_chain.sealing import FileKey, Label, member_keys, seal
 from pbftnet_learner import Learner, Referee, fetch_model, guide_async, train_async
 from pbftnet_learner.formats.model import encode_model, read_model
 from pbftnet_learner.formats.update import encode_update
-from pbftnet_learner.formats.verdict import VerdictFile
+from pbftnet_learner.verdict_file import VerdictFile
 from tests.chain.services import until
 
 TARGET = np.random.default_rng(0).normal(size=256).astype(np.float32)

@@ -21,7 +21,7 @@ from pbftnet_learner.committee.state import (
     VerdictProposal,
     to_value,
 )
-from pbftnet_learner.formats.verdict import WITHHELD
+from pbftnet_learner.verdict_file import WITHHELD
 
 ROUND = Subject("task", 1, b"inputs")
 

@@ -24,8 +24,8 @@ from pbftnet_chain import (
 from pbftnet_chain.sealing import FileKey, SealedFile, SealingKey, is_sealed, publishers_key
 from pbftnet_learner.formats.model import encode_model
 from pbftnet_learner.formats.sealed import read_key_file
-from pbftnet_learner.formats.verdict import OUTDATED, UNOPENED
 from pbftnet_learner.model_reader import KeyPending
+from pbftnet_learner.verdict_file import OUTDATED, UNOPENED
 from tests.chain.services import Kubo, run_anvil, until
 from tests.platform.sites import TARGET, WEIGHTS, Seeker, open_site, reach, until_status
 

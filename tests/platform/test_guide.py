@@ -13,7 +13,7 @@ from pbftnet_chain import Phase, cid_of, open_store
 from pbftnet_learner import read_rounds
 from pbftnet_learner.formats.model import read_model
 from pbftnet_learner.formats.sealed import REFERENCE
-from pbftnet_learner.formats.verdict import WITHHELD
+from pbftnet_learner.verdict_file import WITHHELD
 from tests.chain.services import until
 from tests.platform.sites import TARGET, Seeker, finish, reach, until_status
 

@@ -13,8 +13,8 @@ from pbftnet_learner import Referee
 from pbftnet_learner.committee.state import Holdings, Signature, Subject, VerdictProposal, to_value
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.model import read_model
-from pbftnet_learner.formats.verdict import WITHHELD
 from pbftnet_learner.rules import Robust
+from pbftnet_learner.verdict_file import WITHHELD
 from tests.chain.services import until
 from tests.platform.sites import TARGET, WEIGHTS, Seeker, plain_update, reach
 

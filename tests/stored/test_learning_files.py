@@ -9,8 +9,8 @@ import pbftnet
 from pbftnet_chain import open_store
 from pbftnet_learner import Referee, TorchLearner
 from pbftnet_learner.formats.model import read_model
-from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.trainer.journal import open_journal
+from pbftnet_learner.verdict_file import VerdictFile
 from tests.stored.committees import STORED, copy_committee, serving
 
 TASK = json.loads((STORED / "learning/task.json").read_text())

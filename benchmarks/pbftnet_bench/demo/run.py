@@ -12,9 +12,9 @@ from typing import Any
 
 from pbftnet_bench.demo.deployment import Deployment, open_deployment
 from pbftnet_chain import Task
-from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.model_reader import ModelReader
 from pbftnet_learner.rules import builtin_rule
+from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import Watch, watch_task
 lazy from pbftnet_bench.demo.trainers import DemoTrainers
 

@@ -12,7 +12,7 @@ import pbftnet
 from pbftnet.http_gateway.access import load_token
 from pbftnet.http_gateway.server import HOST, serve_gateway
 from pbftnet.signals import until_signalled
-from pbftnet_cli.committee.logs import Level, start_logging
+from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.options import DEFAULT_CONFIG, ClientKeyOption, ConfigOption
 
 

@@ -1,7 +1,6 @@
 """`pbftnet devnet`, `deploy`, `discover`, `admit`, `claim` and `reputation`."""
 
 import asyncio
-import signal
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 
 import pbftnet_chain
 from pbftnet import load_config, write_config
+from pbftnet.signals import until_signalled
 from pbftnet_chain import (
     ChainSettings,
     Meta,
@@ -47,16 +47,13 @@ def devnet(
     """Run a local Ethereum chain until Ctrl-C. It keeps nothing."""
 
     async def run() -> None:
-        stopped = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
         async with run_devnet(port, host) as url:
             print(f"The devnet listens at {url}")
             print("It forgets everything when it stops. For a chain that lasts, use", end=" ")
             print("`anvil --state FILE --block-time 1` or a real network.", flush=True)
-            await stopped.wait()
+            await asyncio.Future()
 
-    asyncio.run(run())
+    asyncio.run(until_signalled(run()))
 
 
 def deploy(

@@ -12,7 +12,7 @@ import typer
 
 from pbftnet import load_config
 from pbftnet_chain import ChainKey, Meta, PasswordNeeded, open_meta
-from pbftnet_cli.committee.logs import Level, start_logging
+from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.text import one_line
 
 KeyOption = Annotated[

@@ -14,7 +14,7 @@ from pbftnet.node.metrics import DEFAULT_METRICS
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.signals import until_signalled
 from pbftnet.storage.folder import lock_data_folder
-from pbftnet_cli.committee.logs import Level, start_logging
+from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
 lazy from pbftnet_chain import anchor, vet_approval
 

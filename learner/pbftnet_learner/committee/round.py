@@ -24,7 +24,7 @@ from pbftnet_learner.committee.state import (
     VerdictProposal,
     to_value,
 )
-from pbftnet_learner.formats.verdict import VerdictFile
+from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import log, running
 
 # A new epoch executes nothing that would wake a waiter.

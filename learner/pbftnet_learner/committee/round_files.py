@@ -12,8 +12,8 @@ from pbftnet_learner.committee.round_start import RoundStart, obtain_key, open_s
 from pbftnet_learner.committee.state import RoundRecord, Subject, digest_of
 from pbftnet_learner.committee.uploads import RoundUploads, cids_of
 from pbftnet_learner.formats.sealed import REFERENCE
-from pbftnet_learner.formats.verdict import CHAIN_UNITS, OUTDATED, VerdictFile
 from pbftnet_learner.verdict import ONE, Terms, Verdict, next_model, reach_verdict
+from pbftnet_learner.verdict_file import CHAIN_UNITS, OUTDATED, VerdictFile
 from pbftnet_learner.watching import log
 
 _PATIENCE_S = 30.0

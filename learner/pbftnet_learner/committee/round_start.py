@@ -12,8 +12,8 @@ from pbftnet_learner.committee.state import MAX_REASON_LENGTH
 from pbftnet_learner.formats.container import BadFile
 from pbftnet_learner.formats.model import Model
 from pbftnet_learner.formats.sealed import open_model, sealed_model
-from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.rules import Rule, builtin_rule
+from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.weights import read_base
 
 # However short the task's window, other members get this long to answer.

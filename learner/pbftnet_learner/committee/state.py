@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 import pbftnet
 from pbftnet_chain import MAX_TRAINERS
 from pbftnet_chain.sealing import WRAP_BYTES
-from pbftnet_learner.formats.verdict import WITHHELD
+from pbftnet_learner.verdict_file import WITHHELD
 
 MAX_TASKS = 1024
 """At least as many as the meta contract keeps open. The longest idle is forgotten first."""

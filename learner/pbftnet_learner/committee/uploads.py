@@ -15,7 +15,7 @@ from pbftnet_learner.formats.container import BadFile, Buffer
 from pbftnet_learner.formats.model import Model
 from pbftnet_learner.formats.sealed import REFERENCE, sealed_update
 from pbftnet_learner.formats.update import Update, max_update_bytes, read_update
-from pbftnet_learner.formats.verdict import OUTDATED, UNOPENED, WITHHELD
+from pbftnet_learner.verdict_file import OUTDATED, UNOPENED, WITHHELD
 
 _DOWNLOAD_BYTES = 128 << 20
 _MOST_DOWNLOADS = 32

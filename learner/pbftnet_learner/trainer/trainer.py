@@ -24,7 +24,6 @@ from pbftnet_chain import (
     retry_forever,
 )
 from pbftnet_learner.formats.container import BadFile
-from pbftnet_learner.formats.verdict import VerdictFile
 from pbftnet_learner.model_reader import KeyPending
 from pbftnet_learner.rules import builtin_rule
 from pbftnet_learner.trainer.adapting import as_learner
@@ -37,6 +36,7 @@ from pbftnet_learner.trainer.participant import (
     open_participant,
 )
 from pbftnet_learner.verdict import Outcome
+from pbftnet_learner.verdict_file import VerdictFile
 from pbftnet_learner.watching import log
 
 _OVERTAKEN = {
