@@ -19,9 +19,10 @@ COMMANDS = {name: command for group in GROUPS for name, command in group.COMMAND
 
 OPTIONAL_MODULES = {
     *("aiohttp", "aioipfs", "eth", "eth_abi", "eth_account", "eth_keys"),
-    *("eth_typing", "eth_utils", "hexbytes", "rlp"),
+    *("eth_typing", "eth_utils", "filelock", "hexbytes", "rlp", "transformers", "web3", "yarl"),
     *("matplotlib", "numpy", "PIL", "pysyncobj", "safetensors", "sklearn", "torch", "torchvision"),
 }
+OWN_EXTRAS = {"matplotlib": "plots", "transformers": "all"}
 
 INTERRUPTED = 130
 
@@ -92,7 +93,7 @@ def explain(error: BaseException, command: str) -> tuple[str, int] | None:
 
     missing = error if isinstance(error, ModuleNotFoundError) else error.__cause__
     if isinstance(missing, ModuleNotFoundError) and missing.name in OPTIONAL_MODULES:
-        extra = "plots" if missing.name == "matplotlib" else COMMANDS[command].extra
+        extra = OWN_EXTRAS.get(missing.name, COMMANDS[command].extra)
         install = f'pip install ".[{extra}]"'
         return f"`{command}` needs {missing.name}. In pbftnet's source folder, run: {install}", 2
     for kind, exit_code in (
