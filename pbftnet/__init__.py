@@ -1,19 +1,10 @@
 """Byzantine-fault-tolerant replication for asyncio."""
 
-lazy from pbftnet.admin.bootstrap import found_committee, free_addresses, local_members
-lazy from pbftnet.admin.cards import ClientCard, assemble, create_client, create_member, read_card
-lazy from pbftnet.admin.reconfigure import approve_change, current_config
-lazy from pbftnet.admin.status import CommitteeStatus, survey
+lazy from pbftnet.admin.bootstrap import found_committee
 lazy from pbftnet.client.blocking import SyncClient, SyncWatch, connect_sync
 lazy from pbftnet.client.client import Client, connect
 lazy from pbftnet.client.watch import Notice, Watch
-lazy from pbftnet.config.file import (
-    Config,
-    advance_config,
-    load_config,
-    update_config,
-    write_config,
-)
+lazy from pbftnet.config.file import Config, load_config, update_config
 lazy from pbftnet.config.toml_files import read_toml, validate_table
 lazy from pbftnet.errors import (
     ApplicationError,
@@ -31,13 +22,10 @@ lazy from pbftnet.errors import (
     StorageError,
     TooLarge,
 )
-lazy from pbftnet.files import atomic_file, write_atomically
+lazy from pbftnet.files import write_atomically
 lazy from pbftnet.key_value import KeyValue
-lazy from pbftnet.keys import Key, verify
-lazy from pbftnet.loading import load_object
+lazy from pbftnet.keys import Key
 lazy from pbftnet.local.cluster import LocalCluster
-lazy from pbftnet.local.supervisor import Child, Supervisor
-lazy from pbftnet.node.daemon import Daemon, load_application
 lazy from pbftnet.node.node import Node, serve
 lazy from pbftnet.protocol.events import (
     EpochStarted,
@@ -51,7 +39,7 @@ lazy from pbftnet.protocol.events import (
 lazy from pbftnet.protocol.execution.application import Application, Context, Frozen
 lazy from pbftnet.protocol.execution.changes import Approval, Change, Handover
 lazy from pbftnet.protocol.wire.certificates import Certificate
-lazy from pbftnet.protocol.wire.committee import Committee, Member, quorum_size
+lazy from pbftnet.protocol.wire.committee import Committee, Member
 lazy from pbftnet.protocol.wire.messages import Report
 lazy from pbftnet.receipts import OrderedRequest, Receipt, verify_receipt
 
@@ -61,16 +49,12 @@ __all__ = [
     "Approval",
     "Certificate",
     "Change",
-    "Child",
     "Client",
-    "ClientCard",
     "Committee",
-    "CommitteeStatus",
     "Compacted",
     "Config",
     "ConfigError",
     "Context",
-    "Daemon",
     "DiskFull",
     "Diverged",
     "EpochStarted",
@@ -98,36 +82,19 @@ __all__ = [
     "Report",
     "Restored",
     "StorageError",
-    "Supervisor",
     "SyncClient",
     "SyncWatch",
     "TooLarge",
     "ViewEntered",
     "Watch",
-    "advance_config",
-    "approve_change",
-    "assemble",
-    "atomic_file",
     "connect",
     "connect_sync",
-    "create_client",
-    "create_member",
-    "current_config",
     "found_committee",
-    "free_addresses",
-    "load_application",
     "load_config",
-    "load_object",
-    "local_members",
-    "quorum_size",
-    "read_card",
     "read_toml",
     "serve",
-    "survey",
     "update_config",
     "validate_table",
-    "verify",
     "verify_receipt",
     "write_atomically",
-    "write_config",
 ]

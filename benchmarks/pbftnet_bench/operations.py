@@ -15,7 +15,12 @@ import uvloop
 
 import pbftnet
 from pbftnet import Change, Member, PbftnetError
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.admin.cards import create_member, read_card
+from pbftnet.admin.reconfigure import approve_change
+from pbftnet.admin.status import CommitteeStatus, survey
+from pbftnet.config.file import advance_config
+from pbftnet.local.supervisor import COMMAND, Child, Supervisor
 from pbftnet_bench.harness.audit import agree, compare
 from pbftnet_bench.harness.cluster import temporary_folder
 from pbftnet_bench.harness.load.loops import Load
@@ -36,11 +41,11 @@ class Drill:
     """Daemons of the `Tally` application, whose keys are all in one folder. See `open_drill`."""
 
     def __init__(
-        self, config: pbftnet.Config, supervisor: pbftnet.Supervisor, client: pbftnet.Client
+        self, config: pbftnet.Config, supervisor: Supervisor, client: pbftnet.Client
     ) -> None:
         self.config = config
         self.client = client
-        self.nodes: dict[int, pbftnet.Child] = {}
+        self.nodes: dict[int, Child] = {}
         self.stalls_s: dict[str, float] = {}
         """The longest wait for any reply, in each step."""
         self._supervisor = supervisor
@@ -67,11 +72,9 @@ class Drill:
         if await self.nodes[id].stop() != 0:
             raise self.nodes[id].failure()
 
-    async def until(
-        self, condition: Callable[[pbftnet.CommitteeStatus], object]
-    ) -> pbftnet.CommitteeStatus:
+    async def until(self, condition: Callable[[CommitteeStatus], object]) -> CommitteeStatus:
         deadline = asyncio.get_running_loop().time() + _PATIENCE_S
-        while not condition(found := await pbftnet.survey(self.client, timeout=0.5)):
+        while not condition(found := await survey(self.client, timeout=0.5)):
             for node in self.nodes.values():
                 if node.returncode is not None and not node.was_stopped:
                     raise node.failure()
@@ -81,7 +84,7 @@ class Drill:
             await asyncio.sleep(_POLL_S)
         return found
 
-    async def settle(self) -> pbftnet.CommitteeStatus:
+    async def settle(self) -> CommitteeStatus:
         """Until every member works, reaches all the others, and has what was executed before."""
         target = (await self.until(lambda found: found.is_whole)).executed
         return await self.until(
@@ -138,9 +141,9 @@ class Drill:
             async with open_meta(config) as meta:
                 await meta.chain.fund(account)
         member = None if add is None else self._new_member(add, account)
-        _, after = await pbftnet.approve_change(config, Change(member, remove), _PATIENCE_S)
+        _, after = await approve_change(config, Change(member, remove), _PATIENCE_S)
         assert after is not None
-        pbftnet.advance_config(after)
+        advance_config(after)
         self.config = after
         if add is not None:
             await self.start(add)
@@ -149,15 +152,15 @@ class Drill:
         await self.until(lambda found: found.committee.epoch == after.committee.epoch)
 
     def _new_member(self, id: int, account: str) -> Member:
-        (address,) = pbftnet.free_addresses(1)
-        card = pbftnet.read_card(pbftnet.create_member(self.config.folder, id, address, account))
+        (address,) = free_addresses(1)
+        card = read_card(create_member(self.config.folder, id, address, account))
         assert isinstance(card, Member)
         return card
 
 
 @asynccontextmanager
 async def open_drill(config: pbftnet.Config, start: bool = True) -> AsyncIterator[Drill]:
-    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+    async with Supervisor() as supervisor, pbftnet.connect(config) as client:
         drill = Drill(config, supervisor, client)
         if start:
             await drill.start(*config.committee.by_id)

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import pbftnet
+from pbftnet.local.supervisor import Supervisor
 from pbftnet_bench.harness.audit import Audit, AuditOutcome
 from pbftnet_bench.harness.cluster import Cluster
 from pbftnet_bench.harness.load.loops import WriteCounts, submit_all
@@ -17,7 +18,7 @@ POOL = [(False, b"aa"), (False, b"bb"), (False, b"cc")]
 
 async def verdict(new_app, submitted, acknowledged, unknown=(), is_tallied=True):
     async with pbftnet.LocalCluster(new_app, nodes=4) as local:
-        cluster = Cluster(Settings(timeout=60), local.config, pbftnet.Supervisor())
+        cluster = Cluster(Settings(timeout=60), local.config, Supervisor())
         cluster.clients.append(local.client)
         audit = Audit(cluster, Traffic(TALLY, POOL, 2, is_tallied=is_tallied))
         await local.client.submit(b"cc")
@@ -59,7 +60,7 @@ async def test_a_replica_that_replied_differently_is_seen():
             return self.is_odd
 
     async with pbftnet.LocalCluster(Odd, nodes=4) as local:
-        cluster = Cluster(Settings(timeout=0.5), local.config, pbftnet.Supervisor())
+        cluster = Cluster(Settings(timeout=0.5), local.config, Supervisor())
         cluster.clients.append(local.client)
         await local.client.submit(b"aa")
         while {r and r.requests for r in (await local.client.status()).values()} != {1}:

@@ -10,6 +10,7 @@ import pytest
 
 import pbftnet
 from pbftnet import Change, NotEndorsed
+from pbftnet.admin.bootstrap import free_addresses
 from pbftnet_chain import (
     ChainKey,
     anchor,
@@ -101,7 +102,7 @@ async def test_changes_of_members_during_an_outage_reach_the_contract(rpc, tmp_p
 
         # The operators restart with a file in which an address has been mended since they signed.
         first, *rest = config.committee.members
-        moved = msgspec.structs.replace(first, address=pbftnet.free_addresses(1)[0])
+        moved = msgspec.structs.replace(first, address=free_addresses(1)[0])
         mended = replace(
             config, committee=msgspec.structs.replace(config.committee, members=(moved, *rest))
         )

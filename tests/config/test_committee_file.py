@@ -3,16 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from pbftnet import (
-    Committee,
-    Config,
-    ConfigError,
-    Member,
-    advance_config,
-    load_config,
-    update_config,
-    write_config,
-)
+from pbftnet import Committee, Config, ConfigError, Member, load_config, update_config
+from pbftnet.config.file import advance_config, write_config
 from pbftnet.protocol.wire.committee import MAX_MEMBERS
 
 SAMPLE = (Path(__file__).parent / "format-1.toml").read_text(encoding="utf-8")

@@ -2,7 +2,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519, x25519
 
-from pbftnet import ConfigError, Key, verify
+from pbftnet import ConfigError, Key
+from pbftnet.keys import verify
 
 
 def pem(private, encryption=None):

@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from pbftnet import ConfigError, load_object
+from pbftnet import ConfigError
+from pbftnet.loading import load_object
 
 
 @pytest.fixture(autouse=True)

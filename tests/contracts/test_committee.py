@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from pbftnet import ConfigError, quorum_size
+from pbftnet import ConfigError
+from pbftnet.protocol.wire.committee import quorum_size
 from pbftnet_chain import Role, discover
 from pbftnet_chain.contracts.eip712 import admissions_digest, handover_digest, view_digest
 from tests.chain.world import funded_keys, make_members, open_world, refused

@@ -10,6 +10,8 @@ from msgspec import structs
 
 import pbftnet
 from pbftnet.admin.backups import open_past
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.admin.cards import create_member
 from pbftnet.history.backup_file import write_backup
 from pbftnet.protocol.wire import messages as m
 from tests.daemons import banks
@@ -41,7 +43,7 @@ async def crashed(tmp_path, members):
 
 async def found_again(folder, *arguments):
     await succeed("init", folder, *arguments)
-    path, free = folder / "pbftnet.toml", iter(pbftnet.free_addresses(4))
+    path, free = folder / "pbftnet.toml", iter(free_addresses(4))
     path.write_text(re.sub(r"/ip4/127\.0\.0\.1/tcp/\d+", lambda _: next(free), path.read_text()))
     return pbftnet.load_config(path)
 
@@ -115,9 +117,7 @@ async def test_operators_assemble_the_same_file_and_one_copy_of_the_state_is_eno
 ):
     await succeed("backup", backup := tmp_path / "a.backup", "--data", crashed)
     folders = [tmp_path / f"operator{id}" for id in range(3)]
-    cards = list(
-        map(pbftnet.create_member, folders, range(3), pbftnet.free_addresses(3), strict=True)
-    )
+    cards = list(map(create_member, folders, range(3), free_addresses(3), strict=True))
     for folder in folders[:2]:
         await succeed("assemble", *cards, "--from", backup, "--config", folder / "pbftnet.toml")
     assert len({(folder / "pbftnet.toml").read_text() for folder in folders[:2]}) == 1

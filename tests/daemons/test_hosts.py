@@ -14,7 +14,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet.p2p import Host, Overloaded, Unreachable
 from pbftnet.protocol.wire.messages import CLIENT_PROTOCOL
 from pbftnet.storage.disk import FolderDisk
@@ -26,7 +27,7 @@ async def test_a_daemon_short_of_descriptors_turns_a_crowd_away_and_serves_other
     [member], log = config.committee.members, tmp_path / "log"
     limited = ("sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *COMMAND, "node")
     crowd = Host(pbftnet.Key.load(config.client_key_path("crowd")))
-    async with pbftnet.Supervisor() as supervisor, AsyncExitStack() as stack:
+    async with Supervisor() as supervisor, AsyncExitStack() as stack:
         stack.push_async_callback(crowd.close)
         daemon = await supervisor.start_node(config, 0, command=limited, log=log)
         await supervisor.wait_until_serving(config)
@@ -91,9 +92,9 @@ async def test_a_daemon_waits_for_its_name_to_resolve(tmp_path):
     config, log = pbftnet.found_committee(tmp_path, nodes=1), tmp_path / "log"
     (tmp_path / "slow_dns.py").write_text(SLOW_DNS)
     name = config.committee.members[0].address.replace("/ip4/127.0.0.1/", "/dns/app_node_1/")
-    metrics = f"127.0.0.1:{pbftnet.free_addresses(1)[0].rpartition('/')[2]}"
+    metrics = f"127.0.0.1:{free_addresses(1)[0].rpartition('/')[2]}"
     arguments = ("--app", "slow_dns:App", "--listen", name, "--metrics", metrics)
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         await supervisor.start_node(config, 0, *arguments, cwd=tmp_path, log=log)
         await until(lambda: "waits for that name" in log.read_text())
         status, reason = await fetch_from(metrics, "/health")
@@ -120,8 +121,8 @@ class App(pbftnet.KeyValue):
 async def test_a_forked_worker_keeps_no_port_lock_or_connection_of_a_killed_node(tmp_path):
     config = pbftnet.found_committee(tmp_path, nodes=1, app="forking:App")
     (tmp_path / "forking.py").write_text(FORKING)
-    port = int(pbftnet.free_addresses(1)[0].rpartition("/")[2])
-    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+    port = int(free_addresses(1)[0].rpartition("/")[2])
+    async with Supervisor() as supervisor, pbftnet.connect(config) as client:
         daemon = await supervisor.start_node(
             config, 0, "--metrics", f"127.0.0.1:{port}", cwd=tmp_path, log=tmp_path / "log"
         )
@@ -136,7 +137,7 @@ async def test_a_forked_worker_keeps_no_port_lock_or_connection_of_a_killed_node
 
 async def test_prometheus_finds_every_node_of_a_host_as_another_user(tmp_path):
     config = pbftnet.found_committee(tmp_path, nodes=2)
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         for id in (0, 1):
             await supervisor.start_node(config, id, log=tmp_path / "log")
         await supervisor.wait_until_serving(config)
@@ -171,7 +172,7 @@ App = pbftnet.KeyValue
 
 async def test_a_slow_clock_fails_the_health_check_and_strict_status(config, members):
     (config.folder / "slow_clock.py").write_text(SLOW_CLOCK)
-    async with pbftnet.Supervisor() as supervisor, members(config, 0, 1, 2):
+    async with Supervisor() as supervisor, members(config, 0, 1, 2):
         await supervisor.start_node(config, 3, "--app", "slow_clock:App", log=config.folder / "log")
 
         async def is_reported():

@@ -8,12 +8,14 @@ from dataclasses import replace
 import pytest
 
 import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.admin.cards import read_card
 from tests.daemons.commands import cli, succeed, until
 from tests.p2p.test_host import has_ipv6
 
 
 def free_port():
-    return pbftnet.free_addresses(1)[0].rpartition("/")[2]
+    return free_addresses(1)[0].rpartition("/")[2]
 
 
 async def keygen(folder, id, host="/ip4/127.0.0.1", port=None):
@@ -130,7 +132,7 @@ async def test_client_keys_change_and_a_founder_may_still_start_late(config, mem
         for key in ("alice", "client"):
             assert (await cli("kv", "get", "a", "--key", key)).is_one_line_error(1, "not admit")
         listed = (await succeed("member", "list", "--json")).json
-        assert listed["clients"] == {"alice": pbftnet.read_card(rotated).public_key.hex()}
+        assert listed["clients"] == {"alice": read_card(rotated).public_key.hex()}
 
         assert config.path.read_text() == founding
         async with members(config.path, 3) as (late,):
@@ -176,4 +178,4 @@ async def test_init_keeps_to_loopback_and_cards_with_one_id_are_refused(tmp_path
     assert twice.is_one_line_error(2, "id 0 appears twice")
     saved = shutil.copy(cards[0], tmp_path / "saved by Notepad.toml")
     saved.write_bytes(b"\xef\xbb\xbf" + saved.read_bytes().replace(b"\n", b"\r\n"))
-    assert pbftnet.read_card(saved) == pbftnet.read_card(cards[0])
+    assert read_card(saved) == read_card(cards[0])

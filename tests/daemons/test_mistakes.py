@@ -6,6 +6,7 @@ import socket
 from dataclasses import replace
 
 import pbftnet
+from pbftnet.config.file import write_config
 from pbftnet_bench.harness.workloads import TALLY
 from tests.daemons.commands import cli, run_daemon, until
 
@@ -45,7 +46,7 @@ async def test_a_daemon_that_cannot_start_says_why(tmp_path, members):
 
 async def test_a_daemon_that_differs_from_the_rest_stops_and_can_be_put_right(config, members):
     wrong = replace(config, path=config.folder / "wrong.toml", clients={})
-    pbftnet.write_config(wrong)
+    write_config(wrong)
     async with members(config, 0, 1, 2) as nodes:
         await nodes[0].client.submit(["put", "a", 1])
         result = await run_daemon(config.folder, "--id", 3, "--config", "wrong.toml")

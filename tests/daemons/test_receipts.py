@@ -1,6 +1,7 @@
 import pytest
 
 import pbftnet
+from pbftnet.admin.reconfigure import approve_change
 from tests.daemons.commands import cli, succeed, until
 
 
@@ -19,7 +20,7 @@ async def history(config, members):
     async with members(config, 0, 1, 2, 3) as (node, *_):
         first = await executed(node, ["put", "a", 10**30])
         fresh = node.receipt(first)
-        _, later = await pbftnet.approve_change(config, pbftnet.Change(remove=3))
+        _, later = await approve_change(config, pbftnet.Change(remove=3))
         await until(lambda: node.committee.epoch == 1)
         second = await executed(node, ["put", "b", "two"])
         return fresh, node.receipt(first), node.receipt(second), later

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.admin.status import CommitteeStatus
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet.simulation.faults.behaviours import Equivocate
 from pbftnet_bench.harness.faulty_node import FaultyDriver, Orders
 from tests.daemons.commands import cli, fetch, succeed, until
@@ -18,7 +19,7 @@ from tests.daemons.commands import cli, fetch, succeed, until
 
 async def test_a_daemon_shows_its_state_and_hands_over_on_ctrl_c(config, members):
     log = config.folder / "log"
-    async with pbftnet.Supervisor() as supervisor, AsyncExitStack() as stack:
+    async with Supervisor() as supervisor, AsyncExitStack() as stack:
         daemon = await supervisor.start_node(config, 0, "--log-json", log=log)
         await supervisor.wait_until_serving(config)
         status, reason = await fetch(config, 0, "/health")
@@ -59,7 +60,7 @@ async def test_a_daemon_shows_its_state_and_hands_over_on_ctrl_c(config, members
 
 async def test_status_watch_follows_the_committee_until_ctrl_c(config, members):
     log = config.folder / "log"
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         watch = await supervisor.start("status", [*COMMAND, "status", "--watch", "--json"], log=log)
         await until(lambda: '"quorum": false' in log.read_text())
         async with members(config, 0, 1, 2):
@@ -95,5 +96,5 @@ async def test_status_shows_signed_proof_of_equivocation_and_ignores_a_false_one
         framed = replace(proof, votes=tuple(replace(vote, signer=2) for vote in proof.votes))
         lie = replace(report, evidence=(framed,), executed=10**9)
         reports = {node.id: replace(node.report(), evidence=()) for node in nodes} | {0: lie}
-        found = pbftnet.CommitteeStatus(config.committee, reports)
+        found = CommitteeStatus(config.committee, reports)
         assert not found.evidence and found.executed < 10**9

@@ -1,12 +1,12 @@
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet_bench.operations import open_drill, replace_everyone
 from pbftnet_chain import deploy, open_meta
 from tests.daemons.commands import cli, succeed, until
 
 
 async def test_four_members_become_seven_and_then_four_others_under_load(tally_config, tmp_path):
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         log = tmp_path / "devnet.log"
         await supervisor.start("devnet", [*COMMAND, "devnet", "--port", "0"], log=log)
         await until(lambda: "\n" in log.read_text())

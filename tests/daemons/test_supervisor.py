@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from tests.daemons.commands import succeed, until
 
 
@@ -21,7 +21,7 @@ def is_gone(pid):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 async def test_up_leaves_no_node_behind(tmp_path, ending):
     config, log = pbftnet.found_committee(tmp_path, nodes=1), tmp_path / "log"
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         up = await supervisor.start("up", [*COMMAND, "up"], cwd=tmp_path, log=log)
         pid = int((await until(lambda: re.search(r"as process (\d+)\n", log.read_text())))[1])
         await succeed("kv", "put", "a", "b", "--config", config.path)
@@ -34,7 +34,7 @@ async def test_up_leaves_no_node_behind(tmp_path, ending):
 
 async def test_a_node_that_exits_at_once_is_reported_with_its_last_words(config):
     command = (sys.executable, "-c", "raise SystemExit('pbftnet: no luck')")
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         await supervisor.start_node(config, 2, command=command, log=config.folder / "log")
         with pytest.raises(pbftnet.PbftnetError, match="node 2 exited with code 1: no luck"):
             await supervisor.wait_until_serving(config)

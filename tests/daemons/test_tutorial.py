@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.local.supervisor import Supervisor
 
 PAGE = Path(__file__).parents[2] / "docs" / "tutorial-committee.md"
 
@@ -16,14 +17,14 @@ def blocks(language):
 
 @pytest.mark.timeout(900)
 async def test_the_tutorial_runs_from_empty_folders_to_a_paid_round(tmp_path):
-    *ports, rpc_port = (address.rpartition("/")[2] for address in pbftnet.free_addresses(5))
+    *ports, rpc_port = (address.rpartition("/")[2] for address in free_addresses(5))
     script = blocks("sh").replace("8545", rpc_port).replace("740$i", "${PORTS[$i]}")
     script = f"set -euo pipefail\nPORTS=({' '.join(ports)})\n{script}"
     env = {name: value for name, value in os.environ.items() if not name.startswith("PBFTNET_")}
     env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "OMP_NUM_THREADS": "1"}
     (folder := tmp_path / "empty").mkdir()
 
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         shell = await supervisor.start(
             "bash", ["bash", "-c", script], folder, env, tmp_path / "out"
         )

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import pbftnet
+from pbftnet.admin.status import survey
+from pbftnet.local.supervisor import Supervisor
 from tests.daemons import banks
 from tests.daemons.banks import Bank, reference
 from tests.daemons.commands import cli, fetch, succeed, until
@@ -56,13 +58,13 @@ class Site:
         self.longest_wait_s = 0
 
     async def is_whole(self):
-        found = await pbftnet.survey(self.client)
+        found = await survey(self.client)
         return found.is_whole and len({each.history for each in found.reports.values()}) == 1
 
 
 @pytest.fixture
 async def site(config):
-    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+    async with Supervisor() as supervisor, pbftnet.connect(config) as client:
         yield Site(config, supervisor, client)
 
 

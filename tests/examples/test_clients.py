@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from tests.daemons.commands import run_process, until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "clients"
@@ -42,7 +42,7 @@ async def test_flask_serves_from_many_threads(cluster):
 
 async def test_curl_and_node_use_the_gateway_which_stops_cleanly(cluster, tmp_path):
     argv, log = [*COMMAND, "gateway", "--port", "0", "--token-file", "token"], tmp_path / "log"
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         gateway = await supervisor.start("the gateway", argv, log=log)
         url = (await until(lambda: re.search(r"(http://\S+)\n", log.read_text())))[1]
         curl = await run_process("sh", EXAMPLE / "curl.sh", url)

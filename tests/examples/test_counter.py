@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pbftnet
+from pbftnet.local.supervisor import Supervisor
 from tests.daemons.commands import run_process
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "counter"
@@ -19,7 +20,7 @@ async def test_the_counter_outlives_one_daemon_and_the_death_of_all_four(tmp_pat
     folder = shutil.copytree(EXAMPLE, tmp_path / "mon dépôt")
     config = pbftnet.found_committee(folder, app="counter:Counter")
 
-    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+    async with Supervisor() as supervisor, pbftnet.connect(config) as client:
         nodes = {}
 
         async def start(*ids):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet_cli.main import COMMANDS
 from tests.daemons.commands import run_process
 
@@ -35,7 +35,7 @@ async def test_the_library_tutorial_prints_what_it_shows(tmp_path):
         (tmp_path / name).write_text(program)
     steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M)
     assert len(steps) == 14
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         for line, shown in steps:
             if line == "kill %1; wait":
                 await supervisor.children[-1].stop()
@@ -54,7 +54,7 @@ async def test_the_library_tutorial_prints_what_it_shows(tmp_path):
 
 
 def move_to_free_ports(path):
-    free = iter(pbftnet.free_addresses(4))
+    free = iter(free_addresses(4))
     path.write_text(re.sub(r"/ip4/127\.0\.0\.1/tcp/\d+", lambda _: next(free), path.read_text()))
 
 

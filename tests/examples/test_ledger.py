@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 import pbftnet
+from pbftnet.local.supervisor import Supervisor
 from tests.daemons.commands import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ledger"
@@ -99,7 +100,7 @@ async def test_the_service_exits_when_its_node_dies(tmp_path):
     settings = {"LEDGER_NODE": "0", "LEDGER_CLIENT": "client", "LEDGER_TOKEN": "token"}
     argv = [sys.executable, "-c", f"import sys; sys.path += [{str(EXAMPLE)!r}]{FAILING_DISK}"]
     log = tmp_path / "log"
-    async with pbftnet.Supervisor() as supervisor, pbftnet.connect(config) as client:
+    async with Supervisor() as supervisor, pbftnet.connect(config) as client:
         service = await supervisor.start("service", argv, tmp_path, os.environ | settings, log)
         await until(lambda: "Uvicorn running" in log.read_text() or service.returncode)
         while service.returncode is None:

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, aclosing
 import pytest
 
 import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
 from tests.library.apps import Counter, Length, Toolbox, until
 
 MIB = 1 << 20
@@ -84,6 +85,6 @@ async def test_a_founder_s_address_can_be_mended_in_the_file(tmp_path):
     for expected in (1, 2):
         async with pbftnet.serve(config.path, id=0, app=Counter()) as node:
             assert await node.client.submit(1) == expected
-        [address] = pbftnet.free_addresses(1)
+        [address] = free_addresses(1)
         text = config.path.read_text().replace(node.committee.members[0].address, address)
         config.path.write_text(text)

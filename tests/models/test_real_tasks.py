@@ -13,7 +13,7 @@ import torch
 from torch import nn
 lazy from opacus.accountants import PRVAccountant
 
-import pbftnet
+from pbftnet.local.supervisor import Supervisor
 from pbftnet_chain import open_store, read_task_file
 from pbftnet_learner import FlowerLearner, Learner, publish, save_weights
 from pbftnet_learner.formats.container import BadFile
@@ -96,7 +96,7 @@ async def test_a_private_trainer_who_is_killed_still_counts_every_step(site):
     usual = {"budget": 100 * GWEI, "bid_cap": 50 * GWEI, "first_roster": 2, "rule": "fedavg"}
     task, waiting = await site.publish(weights, rounds=3, **usual), Waiting()
     site.train(task, other, waiting)
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         command = [sys.executable, EXAMPLES / "private_trainer.py", task.address]
         place = (folder, os.environ | {"OMP_NUM_THREADS": "1"}, folder / "alice.log")
         first = await supervisor.start("alice", command, *place)

@@ -9,6 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.admin.reconfigure import approve_change
 from pbftnet.storage.folder import create_data_folder
 from pbftnet_chain import (
     ChainKey,
@@ -103,8 +105,8 @@ class Site:
         create_data_folder(config.data_path(id), key.public_key)
         account = create_key(member_key_path(config, id))
         await self.meta.chain.fund(account)
-        newcomer = pbftnet.Member(id, key.public_key, *pbftnet.free_addresses(1), account)
-        _, self.config = await pbftnet.approve_change(
+        newcomer = pbftnet.Member(id, key.public_key, *free_addresses(1), account)
+        _, self.config = await approve_change(
             config,
             pbftnet.Change(add=newcomer, remove=old),
             timeout=120,

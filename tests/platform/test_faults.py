@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import pbftnet
+from pbftnet.local.supervisor import Supervisor
 from pbftnet_chain import Phase, Task
 from tests.chain.providers import run_proxy
 from tests.chain.services import run_anvil, run_swarm, until
@@ -20,7 +21,7 @@ REPOSITORY = Path(__file__).parents[2]
 async def test_killing_the_primary_at_each_step_and_then_everyone(tmp_path, devnet):
     async with (
         open_site(tmp_path, devnet, app="tests.platform.fragile:Fragile") as site,
-        pbftnet.Supervisor() as supervisor,
+        Supervisor() as supervisor,
     ):
         config, nodes = site.config, {}
 

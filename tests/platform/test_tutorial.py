@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.local.supervisor import Supervisor
 
 REPOSITORY = Path(__file__).parents[2]
 EXAMPLES = REPOSITORY / "examples" / "learning"
@@ -23,7 +24,7 @@ def blocks(language):
 
 def free_ports_in_a_row(count):
     while True:
-        first = int(pbftnet.free_addresses(1)[0].rpartition("/")[2])
+        first = int(free_addresses(1)[0].rpartition("/")[2])
         try:
             for port in range(first, first + count):
                 socket.create_server(("127.0.0.1", port)).close()
@@ -46,7 +47,7 @@ async def test_a_torch_loop_and_a_flower_client_train_the_publishers_model(tmp_p
     script = re.sub("7400|8545", lambda found: ports[found[0]], "".join(blocks("sh")))
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"}
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         command = ["bash", "-euo", "pipefail", "-c", script]
         shell = await supervisor.start("bash", command, folder, env, tmp_path / "output")
         assert await shell.wait() == 0, shell.log.read_text()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import pbftnet
+from pbftnet.admin.cards import create_member
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.records import Accepted
 from pbftnet.storage.folder import create_data_folder, open_data_folder
@@ -133,5 +134,5 @@ async def test_a_fresh_volume_can_be_a_data_folder(tmp_path):
     config = pbftnet.found_committee(tmp_path, nodes=1)
     async with pbftnet.serve(config, id=0, app=pbftnet.KeyValue()) as node:
         await node.client.submit(["put", "a", 1])
-    assert pbftnet.create_member(tmp_path, 1, "/dns/b/tcp/7400").exists()
+    assert create_member(tmp_path, 1, "/dns/b/tcp/7400").exists()
     assert (tmp_path / "volume/lost+found").is_dir()

@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
 
 STORED = Path(__file__).parent
 
@@ -12,7 +13,7 @@ def copy_committee(name, folder):
     shutil.copytree(STORED / name, folder, dirs_exist_ok=True)
     config = pbftnet.load_config(folder)
     text, members = config.path.read_text(), config.committee.members
-    for member, address in zip(members, pbftnet.free_addresses(len(members)), strict=True):
+    for member, address in zip(members, free_addresses(len(members)), strict=True):
         text = text.replace(member.address, address)
     config.path.write_text(text)
     return pbftnet.load_config(folder)

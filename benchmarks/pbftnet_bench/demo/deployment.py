@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND, Child, Supervisor
 from pbftnet_chain import (
     ChainKey,
     Meta,
@@ -58,7 +58,7 @@ class LocalTrainer:
 @dataclass(frozen=True)
 class Deployment:
     config: pbftnet.Config
-    nodes: dict[int, pbftnet.Child]
+    nodes: dict[int, Child]
     meta: Meta
     store: ModelStore
     publisher: ChainKey
@@ -153,7 +153,7 @@ async def open_deployment(logs: Path, tell: Callable[[str], object]) -> AsyncIte
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pbftnet-")))
-        supervisor = await stack.enter_async_context(pbftnet.Supervisor())
+        supervisor = await stack.enter_async_context(Supervisor())
         group = await stack.enter_async_context(asyncio.TaskGroup())
         stack.callback(group.create_task(_raise_on_exit(supervisor)).cancel)
 
@@ -182,7 +182,7 @@ def _ignore(*_: object) -> None:
     """The figures are read back from the chain instead."""
 
 
-async def _raise_on_exit(supervisor: pbftnet.Supervisor) -> None:
+async def _raise_on_exit(supervisor: Supervisor) -> None:
     while True:
         for child in supervisor.children:
             if child.returncode is not None and not child.was_stopped:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import pbftnet
+from pbftnet.loading import load_object
 from pbftnet_bench.experiments.roster import User, seed_for
 from pbftnet_learner.models.datasets import Examples
 
@@ -104,7 +105,7 @@ def load_attack(name: str) -> Attack:
     if ":" not in name:
         choices = ", ".join(ATTACKS)
         raise pbftnet.ConfigError(f"there is no attack {name!r}; use {choices} or module:function")
-    function = pbftnet.load_object(name)
+    function = load_object(name)
 
     def forge(known: Knowledge) -> torch.Tensor:
         # Copies, so that a function that works in place cannot alter the honest uploads.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import pbftnet
+from pbftnet.loading import load_object
 from pbftnet_bench.experiments.roster import seed_for
 from pbftnet_learner.exact import Floats
 from pbftnet_learner.formats.update import Update
@@ -105,7 +106,7 @@ def load_rule(name: str, seed: int, attackers: Sequence[str], faulty: int) -> Ru
         raise pbftnet.ConfigError(
             f"there is no rule {name!r}; use {', '.join(rules)} or module:Class"
         )
-    found = pbftnet.load_object(name)
+    found = load_object(name)
     if not (isinstance(found, type) and issubclass(found, Rule)):
         raise pbftnet.ConfigError(f"{name} must be a subclass of pbftnet_learner.rules.Rule")
     return found()

@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 import pbftnet
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND, Child, Supervisor
 from pbftnet.p2p.addresses import parse_address
 from pbftnet_bench.harness.faulty_node import Orders, load_behaviour, orders_path
 from pbftnet_bench.harness.load.loops import WriteCounts
@@ -38,13 +38,11 @@ def module_command(name: str) -> tuple[str, ...]:
 class Cluster:
     """What a fault is given. For a committee that was running already, `nodes` is empty."""
 
-    def __init__(
-        self, settings: Settings, config: pbftnet.Config, supervisor: pbftnet.Supervisor
-    ) -> None:
+    def __init__(self, settings: Settings, config: pbftnet.Config, supervisor: Supervisor) -> None:
         self.settings = settings
         self.config = config
         self.supervisor = supervisor
-        self.nodes: dict[int, pbftnet.Child] = {}
+        self.nodes: dict[int, Child] = {}
         self.clients: list[pbftnet.Client] = []
         self.client_keys: list[str | None] = []
         self.watchers: list[pbftnet.Client] = []
@@ -202,7 +200,7 @@ async def open_cluster(settings: Settings, app: str) -> AsyncIterator[Cluster]:
         if settings.via in ("threads", "gateway"):
             links = 2 * links + settings.calls_in_flight
         _allow_open_files(links + _SPARE_FILES)
-        cluster = Cluster(settings, config, await stack.enter_async_context(pbftnet.Supervisor()))
+        cluster = Cluster(settings, config, await stack.enter_async_context(Supervisor()))
         if not settings.config:
             await cluster._start_all()
         cluster.client_keys = keys

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 import pbftnet
+from pbftnet.loading import load_object
 from pbftnet_bench.harness.cluster import Cluster, module_command
 from pbftnet_bench.harness.load.loops import WriteCounts
 from pbftnet_bench.harness.settings import Settings
@@ -145,7 +146,7 @@ def _preparation(name: str) -> Callable[[Cluster], Awaitable[Fault] | Fault]:
         return prepare_flood
     if name in _READY:
         return lambda _: _READY[name]
-    if ":" in name and callable(fault := pbftnet.load_object(name)):
+    if ":" in name and callable(fault := load_object(name)):
         return lambda _: fault
     raise pbftnet.ConfigError(
         f"there is no fault {name!r}. Choose from {', '.join(FAULTS)}, or give module:function."

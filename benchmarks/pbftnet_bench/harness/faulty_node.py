@@ -18,6 +18,8 @@ import msgspec
 import typer
 
 import pbftnet
+from pbftnet.loading import load_object
+from pbftnet.node.daemon import Daemon, load_application
 from pbftnet.protocol.driver import Driver
 from pbftnet.protocol.outbox import Destination, Output
 from pbftnet.protocol.status import ReplicaStatus
@@ -54,7 +56,7 @@ def filtered_counter(kind: type[Wire], to: int) -> str:
 
 
 def load_behaviour(name: str) -> Callable[..., Behaviour]:
-    found: Callable[..., Behaviour] = BEHAVIOURS.get(name) or pbftnet.load_object(name)
+    found: Callable[..., Behaviour] = BEHAVIOURS.get(name) or load_object(name)
     return found
 
 
@@ -176,8 +178,8 @@ async def follow_orders(node: pbftnet.Node) -> None:
 def main(id: int = typer.Option(), config: str = typer.Option()) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     loaded = pbftnet.load_config(config)
-    new_app = pbftnet.load_application(loaded.app)
-    pbftnet.Daemon(loaded, id, new_app, [follow_orders], driver_class=FaultyDriver).run()
+    new_app = load_application(loaded.app)
+    Daemon(loaded, id, new_app, [follow_orders], driver_class=FaultyDriver).run()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from unittest.mock import patch
 import msgspec
 
 import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
+from pbftnet.local.supervisor import Supervisor
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.protocol.limits import MIB
 from pbftnet_bench.harness.cluster import module_command, temporary_folder
@@ -55,7 +57,7 @@ class RaftTally(SyncObj):  # type: ignore[misc]
 async def run_pysyncobj(settings: Settings) -> Result:
     """A closed loop without faults, on the 2f+1 nodes that outlive as many crashes."""
     count = 2 * ((settings.nodes - 1) // 3) + 1
-    addresses = [f"{a.host}:{a.port}" for a in map(parse_address, pbftnet.free_addresses(count))]
+    addresses = [f"{a.host}:{a.port}" for a in map(parse_address, free_addresses(count))]
     with temporary_folder(settings.folder) as folder:
         output = Path(folder, "result.json")
         command = [
@@ -63,7 +65,7 @@ async def run_pysyncobj(settings: Settings) -> Result:
             msgspec.json.encode(settings).decode(),
             str(output),
         ]
-        async with pbftnet.Supervisor() as supervisor:
+        async with Supervisor() as supervisor:
             for id, own in enumerate(addresses):
                 argv = [*command, own, *(other for other in addresses if other != own)]
                 await supervisor.start(f"PySyncObj node {id}", argv, log=Path(folder, f"{id}.log"))

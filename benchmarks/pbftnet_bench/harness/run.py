@@ -9,7 +9,7 @@ import pbftnet
 from pbftnet_bench.harness.audit import Audit
 from pbftnet_bench.harness.cluster import Cluster, Reports, open_cluster
 from pbftnet_bench.harness.faults import WAN_DELAY_S, Fault, Planned, Undo, call, plan_faults
-from pbftnet_bench.harness.load.interfaces import open_load
+from pbftnet_bench.harness.interfaces import open_load
 from pbftnet_bench.harness.load.loops import Load, submit_all
 from pbftnet_bench.harness.load.recorder import Recorder
 from pbftnet_bench.harness.load.watchers import WatchedLoad

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import pbftnet
+from pbftnet.loading import load_object
+from pbftnet.node.daemon import load_application
 from pbftnet.protocol.limits import MIB
 from pbftnet_bench.harness import workloads
 from pbftnet_bench.harness.workloads import KEY_VALUE, TALLY, Pool
@@ -122,9 +124,9 @@ def plan_traffic(settings: Settings) -> Traffic:
     if settings.config:
         app = pbftnet.load_config(settings.config).app or KEY_VALUE
     elif app:
-        pbftnet.load_application(app)
+        load_application(app)
     if settings.workload:
-        workload = pbftnet.load_object(settings.workload)
+        workload = load_object(settings.workload)
         return Traffic(app or KEY_VALUE, *workloads.workload_pool(workload))
     if settings.keys or settings.watchers or app == KEY_VALUE:
         keys = settings.keys or min(1000, most_waiting(16 * size))

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 import pbftnet_chain
-from pbftnet import load_config, write_config
+from pbftnet import load_config
+from pbftnet.config.file import write_config
 from pbftnet.signals import until_signalled
 from pbftnet_chain import (
     ChainSettings,

@@ -10,7 +10,8 @@ import typer
 
 import pbftnet
 from pbftnet.admin.bootstrap import DEFAULT_PORT, LOOPBACK, consecutive_addresses
-from pbftnet.admin.cards import folder_layout
+from pbftnet.admin.cards import assemble as assemble_cards
+from pbftnet.admin.cards import create_client, create_member, folder_layout, read_card
 from pbftnet.config.schema import check_member_address
 from pbftnet.protocol.wire.committee import MAX_MEMBERS
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption
@@ -88,11 +89,11 @@ def keygen(
 ) -> None:
     """Make one key under keys/, and a card with its public part. Share only the card."""
     if client is not None and id is None and address is None and not chain:
-        card = pbftnet.create_client(folder, client)
+        card = create_client(folder, client)
     elif client is None and id is not None and address is not None:
         address = check_member_address(address)
         account = _chain_account(folder, id) if chain or _has_chain(folder) else ""
-        card = pbftnet.create_member(folder, id, address, account)
+        card = create_member(folder, id, address, account)
     else:
         raise pbftnet.ConfigError("give --id and --address for a member, or --client NAME alone.")
     print(card.read_text(encoding="utf-8"))
@@ -107,10 +108,10 @@ def assemble(
     old_config: OfOption = None,
 ) -> None:
     """Build a new committee's file from cards. The same cards give the same file anywhere."""
-    parts = list(map(pbftnet.read_card, cards))
+    parts = list(map(read_card, cards))
     with _inheriting(sources, old_config, app) as inheritance:
         app = inheritance.app if inheritance else app
-        assembled = pbftnet.assemble(config, parts, app, inheritance)
+        assembled = assemble_cards(config, parts, app, inheritance)
     _describe(assembled)
     print("Each operator keeps it beside keys/, and runs `pbftnet node --id ID`.")
     if sources and not any(assembled.node_key_path(id).exists() for id in assembled.nodes):

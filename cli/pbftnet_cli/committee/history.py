@@ -13,6 +13,7 @@ from pbftnet.admin.backups import back_up_committee, back_up_folders, open_past
 from pbftnet.client.json_values import to_json
 from pbftnet.history.past import Past
 from pbftnet.history.replay import is_state_saved, last_state, reproduce
+from pbftnet.node.daemon import load_application
 from pbftnet.protocol.execution.state import Header
 from pbftnet.protocol.wire.values import decode_value
 from pbftnet_cli.options import DEFAULT_CONFIG, AppOption, ConfigOption, TimeoutOption
@@ -71,7 +72,7 @@ def replay(source: Source, app: AppOption = None) -> None:
     Nothing in the folder is changed, and its node may be running.
     """
     with open_past([source]) as past:
-        application = pbftnet.load_application(app or past.outline.app)
+        application = load_application(app or past.outline.app)
         done = reproduce(past, application())
     if not done.sequences:
         print(f"This code takes the state in {source}, which holds no later batch to replay.")
@@ -110,7 +111,7 @@ def _request_text(line: Line) -> str:
 def _best_state(past: Past, app: str | None) -> tuple[Header, Iterator[bytes]] | None:
     """A user's code runs only if it is named, since it may write to a database."""
     if app is not None:
-        return last_state(past, pbftnet.load_application(app)())
+        return last_state(past, load_application(app)())
     if not is_state_saved(past) and past.outline.app in (None, "pbftnet:KeyValue"):
         with suppress(pbftnet.PbftnetError):
             return last_state(past, pbftnet.KeyValue())

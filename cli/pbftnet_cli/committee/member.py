@@ -11,8 +11,11 @@ import typer
 
 import pbftnet
 from pbftnet import Change, Config, ConfigError, Member
+from pbftnet.admin.cards import read_card
+from pbftnet.admin.reconfigure import approve_change, current_config
+from pbftnet.admin.status import CommitteeStatus, survey
 from pbftnet.client.client import DEFAULT_TIMEOUT_S
-from pbftnet.config.file import member_table
+from pbftnet.config.file import advance_config, member_table, write_config
 from pbftnet.config.key_files import status_key
 from pbftnet_cli.options import (
     DEFAULT_CONFIG,
@@ -44,7 +47,7 @@ def add(
     as_json: JsonOption = False,
 ) -> None:
     """Approve adding a member, an observer or a client."""
-    new = pbftnet.read_card(card)
+    new = read_card(card)
     if isinstance(new, Member):
         change = Change(add_observer=new) if observer else Change(add=new)
     elif observer:
@@ -107,7 +110,7 @@ def replace(
     as_json: JsonOption = False,
 ) -> None:
     """Approve a swap in one step: for a new key, a new address or a lost disk."""
-    new = pbftnet.read_card(card)
+    new = read_card(card)
     if not isinstance(new, Member):
         change = Change(add_client=new, remove_client=old)
     elif (id := _member_id(old)) is not None:
@@ -153,7 +156,7 @@ def export(
     if chain and not current.path.stat().st_mode & stat.S_IROTH:
         # Whoever hid the file did so for the provider's URL.
         chain = {name: value for name, value in chain.items() if name != "rpc"}
-    pbftnet.write_config(with_fields(current, path=file, chain=chain))
+    write_config(with_fields(current, path=file, chain=chain))
     print(f"Wrote {file}, with the members of epoch {current.committee.epoch}.")
 
 
@@ -164,15 +167,15 @@ def update(key: ClientKeyOption = None, config: ConfigOption = DEFAULT_CONFIG) -
     print(_update(current) or f"{current.path.name} is up to date.")
 
 
-def _ask(path: Path, key: str | None) -> tuple[Config, pbftnet.CommitteeStatus]:
+def _ask(path: Path, key: str | None) -> tuple[Config, CommitteeStatus]:
     config = pbftnet.load_config(path)
 
-    async def ask() -> pbftnet.CommitteeStatus:
+    async def ask() -> CommitteeStatus:
         async with pbftnet.connect(config, key or status_key(config)) as client:
-            return await pbftnet.survey(client)
+            return await survey(client)
 
     found = asyncio.run(ask())
-    return pbftnet.current_config(config, found), found
+    return current_config(config, found), found
 
 
 def _is_observer(id: int, path: Path) -> bool:
@@ -190,7 +193,7 @@ def _approve(
     change: Change, path: Path, timeout: float, as_json: bool, is_running: bool = False
 ) -> None:
     config = pbftnet.load_config(path)
-    approval, current = asyncio.run(pbftnet.approve_change(config, change, timeout))
+    approval, current = asyncio.run(approve_change(config, change, timeout))
     if approval.done:
         updated = None if current is None else _update(current)
         lines = ["The change is in force.", updated, *([] if is_running else _next_steps(change))]
@@ -207,7 +210,7 @@ def _approve(
 
 
 def _update(current: Config) -> str | None:
-    if not pbftnet.advance_config(current):
+    if not advance_config(current):
         return None
     return (
         f"{current.path.name} now lists the members and clients of epoch {current.committee.epoch}."

@@ -10,6 +10,8 @@ import typer
 
 import pbftnet
 from pbftnet.admin.bootstrap import local_nodes
+from pbftnet.local.supervisor import Child, Supervisor
+from pbftnet.node.daemon import Daemon, load_application
 from pbftnet.node.metrics import DEFAULT_METRICS
 from pbftnet.p2p.addresses import parse_address
 from pbftnet.signals import until_signalled
@@ -48,8 +50,8 @@ def node(
     loaded = pbftnet.load_config(config)
     if listen is not None:
         loaded = replace(loaded, listen=loaded.listen | {id: str(parse_address(listen))})
-    application = pbftnet.load_application(app or loaded.app)
-    daemon = pbftnet.Daemon(loaded, id, application, metrics=None if metrics == "off" else metrics)
+    application = load_application(app or loaded.app)
+    daemon = Daemon(loaded, id, application, metrics=None if metrics == "off" else metrics)
     if loaded.is_on_chain:
         daemon = replace(daemon, beside=[anchor], vet_approval=vet_approval(loaded))
     daemon.run()
@@ -65,7 +67,7 @@ def up(
     loaded = pbftnet.load_config(config)
     ids = local_nodes(loaded)
     # A wrong name is better reported once than by every node.
-    pbftnet.load_application(app or loaded.app)
+    load_application(app or loaded.app)
     for folder in filter(Path.is_dir, map(loaded.data_path, ids)):
         # A node that is running already would answer for the one started here.
         with suppress(OSError), lock_data_folder(folder):
@@ -77,7 +79,7 @@ def up(
 
 
 async def _run_all(config: pbftnet.Config, ids: list[int], arguments: list[str]) -> None:
-    async with pbftnet.Supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         nodes = [await supervisor.start_node(config, id, *arguments) for id in ids]
         await supervisor.wait_until_serving(config)
         for child in nodes:
@@ -87,7 +89,7 @@ async def _run_all(config: pbftnet.Config, ids: list[int], arguments: list[str])
     raise pbftnet.PbftnetError("every node has exited")
 
 
-async def _report_exit(child: pbftnet.Child) -> None:
+async def _report_exit(child: Child) -> None:
     """The others go on, since outliving a member is what a committee is for."""
     await child.wait()
     print(child.failure(), flush=True)

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import pbftnet
-from pbftnet import CommitteeStatus, Config, Member
+from pbftnet import Config, Member
+from pbftnet.admin.status import CommitteeStatus, survey
 from pbftnet.config.key_files import status_key
 from pbftnet.protocol.wire.messages import EquivocationProof
 from pbftnet_cli.options import (
@@ -57,7 +58,7 @@ async def _show(
 ) -> Summary:
     async with pbftnet.connect(config, key or status_key(config)) as client:
         while True:
-            summary = _summarise(await pbftnet.survey(client, timeout))
+            summary = _summarise(await survey(client, timeout))
             summary["chain"] = await _chain_view(config) if config.is_on_chain else None
             if as_json:
                 print(json.dumps(summary), flush=True)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import pbftnet
+from pbftnet.loading import load_object
 from pbftnet_cli.text import one_line
 lazy from pbftnet_learner.models.datasets import load_dataset
 lazy from pbftnet_learner.models.sgd import Recipe
@@ -56,7 +57,7 @@ def choose_learner(
 ) -> Learner:
     """With `validating`, a built-in learner uses the data set's validation examples."""
     if dataset is None and learner is not None:
-        return as_learner(pbftnet.load_object(learner), node_config)
+        return as_learner(load_object(learner), node_config)
     if dataset is None or learner is not None:
         raise pbftnet.ConfigError("give either --dataset, or --learner for your own code.")
     data = load_dataset(dataset)

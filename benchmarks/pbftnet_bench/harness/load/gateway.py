@@ -9,7 +9,7 @@ from typing import Any
 
 import pbftnet
 from pbftnet.client.json_values import from_json, to_json
-from pbftnet.local.supervisor import COMMAND
+from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet_bench.harness.workloads import Pool
 
 _POLL_S = 0.02
@@ -89,7 +89,7 @@ class GatewayCaller:
 
 @asynccontextmanager
 async def start_gateway(
-    supervisor: pbftnet.Supervisor, config: pbftnet.Config, key: str | None, folder: Path
+    supervisor: Supervisor, config: pbftnet.Config, key: str | None, folder: Path
 ) -> AsyncIterator[GatewayCaller]:
     """As a process of its own, with its token and its log in `folder`."""
     token, log = folder / "token", folder / "gateway.log"
