@@ -1,9 +1,11 @@
 """Steps that many scripted scenarios share."""
 
 from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Batch, Bundle, Mode
 from pbftnet.protocol.wire.messages import view_change_digest
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.faults.insider import Behaviour, Send
+from pbftnet.simulation.world import START_OF_TIME_S, cheap_signer
 
 
 class Scripted(Behaviour):
@@ -109,3 +111,26 @@ def leave_view(cluster, id):
         if cluster[id].view == view:
             inject(cluster, peer, [id], m.Status(epoch, view, True, True, 0, 0, 0, 0, 0, 0, vote))
     assert cluster[id].view == view + 1
+
+
+def proposal(cluster, sequence, *bundles, timestamp_ms=None):
+    now_ms = int((START_OF_TIME_S + cluster.world.now) * 1000)
+    batch = Batch(now_ms if timestamp_ms is None else timestamp_ms, bundles, 1)
+    return m.PrePrepare(notary(cluster, 0).sign(m.Prepare, 0, sequence, batch.digest), batch)
+
+
+def bob_s_bundle(cluster, session, first, acknowledged, first_sent_after=0, body=b"\x91\x01"):
+    bob, session = cheap_signer("bob"), session.encode().ljust(16)
+    bundle = Bundle(
+        bob.public_key,
+        session,
+        first,
+        1,
+        acknowledged,
+        first_sent_after,
+        Mode.QUERY,
+        {},
+        None,
+        body,
+    )
+    return bundle.signed(cluster.committee.id, bob)

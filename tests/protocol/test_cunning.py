@@ -6,11 +6,20 @@ from msgspec.structs import replace
 from pbftnet.errors import ProtocolError
 from pbftnet.protocol.consensus.catch_up import serve
 from pbftnet.protocol.wire import messages as m
-from pbftnet.protocol.wire.bundles import Batch, Bundle, Mode
+from pbftnet.protocol.wire.bundles import Bundle
 from pbftnet.protocol.wire.encoding import encode
 from pbftnet.simulation import Simulation
-from pbftnet.simulation.world import START_OF_TIME_S, cheap_signer
-from tests.protocol.stories import commit, inject, mute, notary, parts, record, views
+from tests.protocol.stories import (
+    bob_s_bundle,
+    commit,
+    inject,
+    mute,
+    notary,
+    parts,
+    proposal,
+    record,
+    views,
+)
 
 BACKUPS = (1, 2, 3)
 
@@ -25,12 +34,6 @@ def puppet():
     return cluster
 
 
-def proposal(cluster, sequence, *bundles, timestamp_ms=None):
-    now_ms = int((START_OF_TIME_S + cluster.world.now) * 1000)
-    batch = Batch(now_ms if timestamp_ms is None else timestamp_ms, bundles, 1)
-    return m.PrePrepare(notary(cluster, 0).sign(m.Prepare, 0, sequence, batch.digest), batch)
-
-
 def commit_for(cluster, pre_prepare):
     prepare = pre_prepare.prepare
     return notary(cluster, 0).sign(m.Commit, 0, prepare.sequence, prepare.digest)
@@ -41,23 +44,6 @@ def submit_and_see(cluster):
     call = cluster.submit("x")
     cluster.run_until(lambda: sent)
     return call, sent[0][2]
-
-
-def bob_s_bundle(cluster, session, first, acknowledged, first_sent_after=0, body=b"\x91\x01"):
-    bob, session = cheap_signer("bob"), session.encode().ljust(16)
-    bundle = Bundle(
-        bob.public_key,
-        session,
-        first,
-        1,
-        acknowledged,
-        first_sent_after,
-        Mode.QUERY,
-        {},
-        None,
-        body,
-    )
-    return bundle.signed(cluster.committee.id, bob)
 
 
 def test_a_primary_cannot_censor_by_keeping_every_backup_a_little_behind(puppet):

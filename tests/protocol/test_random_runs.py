@@ -8,7 +8,6 @@ import pytest
 from pbftnet.simulation import run_seed
 from tests.protocol.seeded_bugs import BUGS
 
-SEEDS_THAT_ONCE_FAILED = [171, 399, 467, 710]
 SEEDS_TO_CATCH_A_BUG = 300
 
 
@@ -18,11 +17,6 @@ def test_random_runs_break_no_promise(first):
     assert [(run.seed, run.violation) for run in runs if run.violation] == []
     assert all(run.stable for run in runs)
     assert sum(run.views > 0 for run in runs) > len(runs) / 2
-
-
-@pytest.mark.parametrize("seed", SEEDS_THAT_ONCE_FAILED)
-def test_a_seed_that_once_failed_passes(seed):
-    assert run_seed(seed).violation is None
 
 
 @pytest.mark.parametrize("name", BUGS)

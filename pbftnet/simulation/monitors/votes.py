@@ -55,10 +55,16 @@ class VoteMonitor:
             raise Violation(f"honest replicas disagree at sequence {status.executed}")
 
     def on_entered(self, id: int, new_view: m.NewView) -> None:
-        if len({each.signer for each in new_view.view_changes}) < least_quorum(
-            self.committees[new_view.epoch]
-        ):
-            raise Violation(f"replica {id} entered view {new_view.view} without a quorum's word")
+        epoch, view = new_view.epoch, new_view.view
+        genuine = {
+            each.signer
+            for each in new_view.view_changes
+            if each.signer in self._faulty
+            or self._signed.get((each.signer, epoch, Kind.VIEW_CHANGE, view, 0))
+            == m.view_change_digest(each.stable, each.prepared, each.accepted)
+        }
+        if len(genuine) < least_quorum(self.committees[epoch]):
+            raise Violation(f"replica {id} entered view {view} without a quorum's word")
 
     def _on_prepare(self, vote: m.Prepare) -> None:
         self._prepares[vote.signer, vote.epoch][vote.sequence] = vote.view

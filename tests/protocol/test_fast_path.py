@@ -1,0 +1,128 @@
+"""Slots that every member's prepare decides, and replies and reads that the primary relays."""
+
+from random import Random
+
+import pytest
+
+from pbftnet.protocol.consensus.view_change import plan_view
+from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.certificates import Certificate, Kind
+from pbftnet.simulation import Simulation
+from pbftnet.simulation.faults.lies import LieToClients
+from tests.protocol.stories import commit, hide_acceptances, logs, record, views
+
+
+def test_unanimous_prepares_need_no_commits():
+    cluster = Simulation()
+    cluster.run_for(0.1)
+    commits = record(cluster, m.Commit)
+    commit(cluster, *range(10))
+    assert (commits, cluster[1].status.counters["fast_slots"]) == ([], 10)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_slot_decided_at_one_replica_alone_survives_a_view_change(restarts):
+    cluster = Simulation()
+    cluster.run_for(0.1)
+    cluster.network.drop(
+        m.Prepare,
+        m.Commit,
+        m.Decisions,
+        to={0, 1, 3},
+        when=lambda each: getattr(each, "view", 0) == 0,
+    )
+    cluster.submit("a")
+    cluster.run_until(lambda: cluster[2].executed == ["a"])
+    cluster.network.isolate(2), cluster.network.isolate("alice")
+    for id in (1, 3) if restarts else ():
+        cluster.crash(id), cluster.restart(id)
+    hide_acceptances(cluster, 0)
+    cluster[0].driver.resign()
+    commit(cluster, "b", client="bob")
+    assert logs(cluster, (1, 3)) == [["a", "b"]] * 2
+
+
+def view_change(prepared=None, accepted=None):
+    certificates = (
+        (Certificate(Kind.PREPARE, 0, prepared[0], 1, prepared[1], ()),) if prepared else ()
+    )
+    acceptances = (m.Acceptance(1, *accepted),) if accepted else ()
+    return m.ViewChange(0, 9, 0, b"", 0, b"", None, certificates, acceptances)
+
+
+@pytest.mark.parametrize(
+    ("claims", "kept"),
+    [
+        ([{"accepted": (1, b"x")}, {"accepted": (1, b"x")}, {"accepted": (8, b"y")}], b"x"),
+        ([{"prepared": (1, b"x")}, {"accepted": (1, b"y")}, {"accepted": (8, b"y")}], b"x"),
+        ([{"prepared": (1, b"y")}, {"accepted": (2, b"x")}, {"accepted": (3, b"x")}], b"x"),
+        ([{"prepared": (1, b"y")}, {"prepared": (2, b"x")}, {"accepted": (8, b"y")}], b"x"),
+        ([{"accepted": (8, b"y")}, {}, {}], None),
+    ],
+)
+def test_one_member_s_claim_never_outweighs_what_may_have_been_decided(claims, kept):
+    plan = plan_view(tuple(view_change(**claim) for claim in claims), f=1)
+    assert plan.digests.get(1) == kept
+
+
+@pytest.mark.parametrize("trouble", ["down", "frozen", "slow"])
+def test_one_backup_in_trouble_costs_no_more_than_the_commit_round(trouble):
+    def duration(**limits):
+        cluster = Simulation(tick_s=0.02, checkpoint_interval=16, window=64, **limits)
+        commit(cluster, *range(5))
+        if trouble == "down":
+            cluster.crash(3)
+        elif trouble == "frozen":
+            cluster.pause(3, 100)
+        else:
+            cluster[3].sync_s = 0.012
+        started = cluster.world.now
+        commit(cluster, *range(200))
+        return cluster.world.now - started
+
+    assert duration() < 1.05 * duration(takes_fast_path=False)
+
+
+def crowd(cluster, call):
+    calls = [call(cluster.client(f"alice.{number}")) for number in range(20)]
+    cluster.run_until(lambda: all(each.done for each in calls), within_s=0.5)
+    return [each.result for each in calls]
+
+
+def connected_crowd(nodes=4):
+    cluster = Simulation(nodes, crowded_bundles=0, tick_s=0.02)
+    crowd(cluster, lambda client: client.submit("first"))
+    crowd(cluster, lambda client: client.query())
+    cluster.run_for(0.1)
+    return cluster
+
+
+@pytest.mark.parametrize("nodes", [4, 7])
+def test_each_client_of_a_crowd_gets_one_message(nodes):
+    cluster = connected_crowd(nodes)
+    sent = record(cluster, m.Reply, m.VouchedReply, m.Answer)
+    assert crowd(cluster, lambda client: client.submit("x")) == ["x"] * 20
+    assert crowd(cluster, lambda client: client.query()) == [40] * 20
+    cluster.run_for(0.1)
+    assert [sender for sender, _, _ in sent] == [0] * 40
+
+
+@pytest.mark.parametrize("liar", [0, 1])
+def test_a_lie_in_a_relayed_reply_or_a_voucher_only_makes_clients_ask_everyone(liar):
+    cluster = connected_crowd()
+    cluster.corrupt(liar, LieToClients(Random(0)))
+    for round in range(3):
+        assert crowd(cluster, lambda client: client.submit("x")) == ["x"] * 20
+        assert crowd(cluster, lambda client: client.query()) == [40 + 20 * round] * 20
+    assert views(cluster, range(4)) == [0] * 4
+
+
+def test_a_primary_that_relays_nothing_delays_a_client_once():
+    cluster = connected_crowd()
+    cluster.network.drop(m.VouchedReply, m.Answer, senders={0})
+    for call in (lambda client: client.submit("x"), lambda client: client.query()):
+        crowd(cluster, call)
+        cluster.run_for(0.01)
+        started = cluster.world.now
+        crowd(cluster, call)
+        assert cluster.world.now - started < 0.02
