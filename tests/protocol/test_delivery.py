@@ -5,6 +5,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from pbftnet import KeyValue
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Bundle
 from pbftnet.simulation import Simulation
@@ -85,14 +86,40 @@ def test_the_stingy_primary_holds_no_request_for_long(margin_s):
     assert margin_s < 0.1 or views(cluster, BACKUPS) == [1] * 3
 
 
-def test_honest_primaries_on_slow_disks_are_given_more_time():
+def test_honest_primaries_on_slow_disks_are_not_replaced():
     cluster = Simulation(tick_s=0.02)
     for node in cluster.nodes.values():
         node.sync_s = 0.2
-    commit(cluster, *range(60))
-    settled = views(cluster, range(4))
-    commit(cluster, *range(30))
-    assert views(cluster, range(4)) == settled
+    commit(cluster, *range(150))
+    assert views(cluster, range(4)) == [0] * 4
+
+
+def keep_calling(cluster, seconds, label="alice", pause_s=0.0):
+    until, calls = cluster.world.now + seconds, 0
+    while cluster.world.now < until:
+        commit(cluster, ["put", 0, 0], client=label)
+        cluster.run_for(pause_s)
+        calls += 1
+    return calls
+
+
+def test_a_primary_that_serves_only_what_is_forwarded_is_replaced():
+    cluster = Simulation(app=KeyValue, tick_s=0.02)
+    before = keep_calling(cluster, 3, pause_s=0.02)
+    cluster.corrupt(0, Stingy(Random(0), margin_s=0))
+    keep_calling(cluster, 5, pause_s=0.02)
+    assert views(cluster, BACKUPS) == [1] * 3
+    assert keep_calling(cluster, 3, pause_s=0.02) > 0.9 * before
+
+
+def test_a_client_that_feigns_a_stingy_primary_causes_few_view_changes():
+    cluster = Simulation(app=KeyValue, tick_s=0.02)
+    for _ in range(3):
+        cluster.client("carol").mischief = None
+        keep_calling(cluster, 2, "carol", pause_s=0.02)
+        cluster.client("carol").mischief = "backups-only"
+        keep_calling(cluster, 10, "carol", pause_s=0.2)
+    assert max(views(cluster, range(4))) <= 2
 
 
 def test_a_client_cannot_have_backups_wait_for_a_bundle_that_it_has_made_early():

@@ -117,11 +117,11 @@ def test_a_lie_in_a_relayed_reply_or_a_voucher_only_makes_clients_ask_everyone(l
     assert views(cluster, range(4)) == [0] * 4
 
 
-def test_a_primary_that_relays_nothing_delays_a_client_once():
+def test_a_primary_that_relays_nothing_soon_delays_nobody():
     cluster = connected_crowd()
     cluster.network.drop(m.VouchedReply, m.Answer, senders={0})
     for call in (lambda client: client.submit("x"), lambda client: client.query()):
-        crowd(cluster, call)
+        crowd(cluster, call), crowd(cluster, call)
         cluster.run_for(0.01)
         started = cluster.world.now
         crowd(cluster, call)

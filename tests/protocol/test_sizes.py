@@ -39,7 +39,7 @@ def unbounded(kind, path):
 def test_every_field_of_every_message_has_a_bound():
     kinds = inspect.multi_type_info([m.PeerMessage, m.FromClient, m.ToClient])
     assert [path for kind in kinds for path in unbounded(kind, "")] == []
-    assert list(unbounded(inspect.type_info(m.Hello | list[int]), "list")) == ["list", "list"]
+    assert list(unbounded(inspect.type_info(list[int]), "list")) == ["list", "list"]
 
 
 def certificate(signers):

@@ -24,7 +24,6 @@ from pbftnet.protocol.wire.values import join_values
 
 # In timeouts.
 _LONGEST_RETRY = 2
-_LONGEST_NUDGE = 0.25
 _OVERDUE = 0.75
 _DIRECT = 10
 
@@ -74,6 +73,8 @@ class ClientCore:
         self._retries = 0
         self._direct_until: float | None = None
         """Relaying has failed, so until then every member is to reply for itself."""
+        self._unrelayed_at: float | None = None
+        """When backups answered a bundle that it had shown them, unless a relay has come since."""
         self._is_crowded = False
         self._ask_everyone_until = 0.0
         self._watches: dict[int, WatchState] = {}
@@ -157,6 +158,9 @@ class ClientCore:
                 self.messages.append((self._destination, sent.bundle))
 
     def tick(self, now: float) -> None:
+        if self._unrelayed_at is not None and now >= self._unrelayed_at + self._limits.nudge_s:
+            self._unrelayed_at = None
+            self._stop_relaying(now)
         if self._direct_until is not None and now >= self._direct_until:
             self._direct_until = None
             self._open_again()
@@ -192,9 +196,8 @@ class ClientCore:
         overdue = now - _OVERDUE * limits.timeout_s
         late = [s for s in self._sent.values() if s.sent_at <= overdue and not s.is_shown]
         # Under a heavy load every bundle is slow, and showing each would make that worse.
-        is_recent = now < self._nudged_at + limits.status_interval_s
-        usual_s = min(2 * self._latency_s, _LONGEST_NUDGE * limits.timeout_s) if is_recent else 0.0
-        if not oldest.is_shown and waited >= max(limits.nudge_s, usual_s):
+        is_slow = now - oldest.sent_at >= limits.nudge_s + limits.transfer_s(oldest.bundle.size)
+        if is_slow and not oldest.is_shown and now >= self._nudged_at + limits.status_interval_s:
             self._nudged_at, late = now, late or [oldest]
         for sent in late:
             sent.is_shown = True
@@ -337,6 +340,8 @@ class ClientCore:
         self, member: int, reply: m.Reply, vouchers: m.Vouchers | None, now: float
     ) -> None:
         sent = self._sent.get(reply.first)
+        if vouchers is not None:
+            self._unrelayed_at = None
         if sent is None:
             return
         sent.replies[member] = reply
@@ -350,7 +355,7 @@ class ClientCore:
                 self.messages.append((None, sent.bundle))
             return
         if vouchers is None and sent.is_shown and self._direct_until is None:
-            self._stop_relaying(now)
+            self._unrelayed_at = self._unrelayed_at or now
         self._progress_at, self._retries = now, 0
         results, calls = reply.results, sent.calls
         failure = results.failures.get(0)

@@ -14,13 +14,14 @@ class Backlog:
         self.certificates: dict[int, Certificate] = {}
         self._cached: dict[int, Batch] = {}
         self.waiting_bytes = 0
-        self.stored_bytes = 0
+        self.stored_bytes = self.stored_weight = 0
         """Of all batches since the start."""
 
     def store(self, sequence: int, batch: Batch) -> None:
         if not self.has_batch(sequence, batch.digest):
             self._archive.append(StoredBatch(sequence, batch.digest, batch))
             self.stored_bytes += batch.size
+            self.stored_weight += sum([bundle.weight for bundle in batch.bundles])
         self._uncache(sequence)
         if sequence > self.executed and self.waiting_bytes < self._limits.backlog_bytes:
             self._cached[sequence] = batch

@@ -79,6 +79,8 @@ class Ordering:
         self.mistimed_at: float | None = None
         """When the primary last proposed a time that is far from this replica's."""
         self.is_everyone_here = False
+        self.sync_s = 0.0
+        """How long this replica's own prepares typically wait for its disk."""
 
     @property
     def decided(self) -> int:
@@ -148,6 +150,8 @@ class Ordering:
         if standing := slot.prepares.add(prepare):
             self._equivocations.compare(self._notary, standing, prepare)
             return
+        if prepare.signer == self._id and slot.seen_at:
+            self.sync_s += (min(now - slot.seen_at, self._limits.timeout_s) - self.sync_s) / 8
         proposal = slot.prepares.votes.get(self.primary)
         if proposal and proposal.digest != prepare.digest and proposal.view == prepare.view:
             self._equivocations.show(self._notary, prepare.signer, proposal)

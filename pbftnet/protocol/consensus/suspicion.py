@@ -11,6 +11,7 @@ from pbftnet.protocol.consensus.backlog import Backlog
 from pbftnet.protocol.consensus.mempool import Mempool
 from pbftnet.protocol.consensus.ordering import Ordering
 from pbftnet.protocol.consensus.peers import Peers
+from pbftnet.protocol.consensus.throughput import Throughput
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.outbox import Outbox
 from pbftnet.protocol.wire.bundles import Bundle, Caller
@@ -67,6 +68,7 @@ class Suspicion:
         self._calm_s = self._stuck_s = self._debt_s = 0.0
         self._decided = ordering.decided
         self._was_late = False
+        self._throughput = Throughput(f, limits.timeout_s)
         self._owed: dict[tuple[Caller, int] | int, _Owed] = {}
         """Oldest first. A tick is known by its time."""
         self.reason: str | None = None
@@ -86,10 +88,16 @@ class Suspicion:
         doublings = min(self._slow_views // (self._f + 1), _MAX_DOUBLINGS)
         return self._limits.timeout_s * (1 << doublings)
 
+    @property
+    def _hop_s(self) -> float:
+        """One step of the protocol. Neither part of it is the primary's to stretch."""
+        return self._peers.round_trip_s + self._ordering.sync_s
+
     def on_view_left(self) -> None:
         is_slow = self._debt_s > self._patience_s / 2 > self._stuck_s
         self._slow_views += is_slow
         self._failed_views += 1
+        self._throughput.on_view_left()
         self.restart()
 
     def restart(self) -> None:
@@ -116,12 +124,17 @@ class Suspicion:
         is_overtaken = oldest is not None and self._backlog.executed > oldest.last_fair_slot
         excused_s = 0.0 if is_overtaken else min(elapsed, self._excused_s)
         self._excused_s = min(self._excused_s - excused_s, _MOST_FOR_OTHER_WORK * patience_s)
-        elapsed -= excused_s
+        whole_s, elapsed = elapsed, elapsed - excused_s
         self._clock += elapsed
         if not (ordering.is_next_proposed or progress):
             self._idle_clock += elapsed
 
+        known = self._owed
         oldest = self._track(due_tick)
+        # Where an honest round takes longer than clients wait, their complaints mean nothing.
+        is_quick = 4 * self._hop_s < self._limits.nudge_s
+        complaints = len(self._owed.keys() - known.keys()) if is_quick else 0
+        self._throughput.tick(whole_s, executing_s, self._backlog.stored_weight, complaints)
         is_late = oldest is not None and self._is_late(oldest, patience_s)
         timeout_s = self.timeout_s
         if is_late:
@@ -142,16 +155,18 @@ class Suspicion:
             self.reason = f"nothing was committed for {timeout_s:.1f} s while work waited"
         elif self._debt_s > timeout_s > 2 * self._calm_s:
             self.reason = "the primary kept work waiting for longer than it needed"
+        elif self._throughput.is_lean:
+            self.reason = "the primary delivered much less than before, while work waited"
         else:
             self.reason = None
 
     def _is_late(self, owed: _Owed, patience_s: float) -> bool:
-        limits, round_trip_s = self._limits, self._peers.round_trip_s
+        limits, hop_s = self._limits, self._hop_s
         # The more that is owed at once, the longer it takes to check and to send.
         size = (owed.bundle.size if owed.bundle else 0) + 2048 * len(self._owed)
-        own_s = limits.transfer_s(size) + 2 * round_trip_s
+        own_s = limits.transfer_s(size) + 2 * hop_s
         ahead_s = limits.transfer_s(self._backlog.stored_bytes - owed.stored_bytes)
-        others_s = min(ahead_s, _MOST_FOR_OTHER_WORK * patience_s) + 2 * round_trip_s
+        others_s = min(ahead_s, _MOST_FOR_OTHER_WORK * patience_s) + 3 * hop_s
         return (
             self._idle_clock - owed.idle_since > _TO_PROPOSE * patience_s + own_s
             or self._clock - owed.since > _TO_DELIVER * patience_s + own_s + others_s
