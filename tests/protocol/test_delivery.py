@@ -114,12 +114,12 @@ def test_a_primary_that_serves_only_what_is_forwarded_is_replaced():
 
 def test_a_client_that_feigns_a_stingy_primary_causes_few_view_changes():
     cluster = Simulation(app=KeyValue, tick_s=0.02)
-    for _ in range(3):
+    for _ in range(5):
         cluster.client("carol").mischief = None
         keep_calling(cluster, 2, "carol", pause_s=0.02)
         cluster.client("carol").mischief = "backups-only"
         keep_calling(cluster, 10, "carol", pause_s=0.2)
-    assert max(views(cluster, range(4))) <= 2
+    assert max(views(cluster, range(4))) <= 3
 
 
 def test_a_client_cannot_have_backups_wait_for_a_bundle_that_it_has_made_early():
