@@ -35,7 +35,8 @@ def total(values: Floats) -> Any:
 def ratio(numerator: Any, denominator: Any) -> Floats:
     """The quotient, or 0 where the denominator is not positive."""
     positive = np.greater(denominator, 0)
-    return np.where(positive, numerator / np.where(positive, denominator, 1.0), 0.0)
+    quotient: Floats = np.where(positive, numerator / np.where(positive, denominator, 1.0), 0.0)
+    return quotient
 
 
 def root(squares: Any) -> Floats:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -145,7 +144,8 @@ def rehearse(
         work = assignment(round)
         metrics += [guide.evaluate(work)] if guide else []
         trained = {name: _copied(learner.fit(work)) for name, learner in sites.items()}
-        verdicts.append(task.settle(round, trained, bids, guide and _fit_reference(guide, work)))
+        guidance = _fit_reference(guide, work) if guide else None
+        verdicts.append(task.settle(round, trained, bids, guidance))
     metrics += [guide.evaluate(assignment(rounds))] if guide else []
     return Rehearsal(
         weights=_copied(task.model.tensors),
@@ -180,6 +180,8 @@ def _for_each(learners: Mapping[str, object], given: Mapping[str, int], of: str)
 
 
 def _positive(value: Any, name: str) -> int:
-    if not (isinstance(value, Real) and value >= 1 and value % 1 == 0):
+    if not (
+        isinstance(value, int | float | np.integer | np.floating) and value >= 1 and value % 1 == 0
+    ):
         raise pbftnet.ConfigError(f"{name} must be a whole number from 1, not {value!r}.")
     return int(value)

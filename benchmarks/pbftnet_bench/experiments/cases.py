@@ -93,7 +93,7 @@ def _images(data: Dataset, seed: int, training: Training = _SGD) -> tuple[Federa
 
 
 def _of_sizes(examples: Examples, sizes: Sequence[int]) -> list[Examples]:
-    return [examples[part] for part in torch.arange(sum(sizes)).split(list(sizes))]
+    return [examples[part] for part in torch.split(torch.arange(sum(sizes)), list(sizes))]
 
 
 def _joined(parts: Sequence[Examples]) -> Examples:

@@ -72,7 +72,7 @@ class Forger(Learner):
             torch.from_numpy(np.concatenate([each[name].ravel() for name in base]))
             for each in (base, trained)
         )
-        parts = (model + self.forge(own - model, model)).split([v.size for v in base.values()])
+        parts = torch.split(model + self.forge(own - model, model), [v.size for v in base.values()])
         return {n: part.numpy().reshape(base[n].shape) for n, part in zip(base, parts, strict=True)}
 
 

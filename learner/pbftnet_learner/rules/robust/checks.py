@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pbftnet_learner.exact import Floats, Mask, dot, ratio, root, total, unit
 from pbftnet_learner.geometry import Geometry
@@ -159,7 +160,7 @@ def _upper_median(figures: Floats) -> float:
     return float(np.sort(figures)[len(figures) // 2]) if len(figures) else 0.0
 
 
-def findings(chosen: Mask, reason: str, *figures: Floats) -> Findings:
+def findings(chosen: Mask, reason: str, *figures: NDArray[np.number]) -> Findings:
     """The reason for each chosen update, with its own figures filled in."""
     indices = np.flatnonzero(chosen).tolist()
     return {index: reason.format(*(each[index] for each in figures)) for index in indices}

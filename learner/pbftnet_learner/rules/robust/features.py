@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pbftnet_learner.exact import Floats, Mask, dot, root, unit
 from pbftnet_learner.geometry import Geometry, Landmark
@@ -55,12 +56,13 @@ class Features:
         self.with_own_past = dot(self.directions, self._smoothed)
 
         last = unit(unpack_directions([trend.last for trend in trends]))
-        turned = np.array([0 < trend.round == memory.round for trend in trends])
+        turned: Mask = np.array([0 < trend.round == memory.round for trend in trends])
         turned &= self.last_step.any()
-        self.turns = np.array([trend.turns for trend in trends]) + turned
+        self.turns: NDArray[np.int64] = np.array([trend.turns for trend in trends]) + turned
 
         def mean(before: list[float], now: Floats) -> Floats:
-            return np.where(turned, running_mean(np.array(before), now, self.turns), before)
+            past: Floats = np.array(before)
+            return np.where(turned, running_mean(past, now, self.turns), past)
 
         recoil = -dot(unit(self.directions - last), self.last_step)
         self.recoil = mean([trend.recoil for trend in trends], recoil)

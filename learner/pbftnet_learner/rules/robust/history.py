@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pbftnet_learner.exact import Floats, ratio
 from pbftnet_learner.geometry import SKETCH_SIZE
@@ -77,7 +78,7 @@ class Memory(msgspec.Struct, frozen=True):
         return msgspec.msgpack.encode(memory)
 
 
-def running_mean(before: Floats, now: Floats | float, count: Floats) -> Floats:
+def running_mean(before: Floats, now: Floats | float, count: ArrayLike) -> Floats:
     """A plain mean of the first few values, of which `now` is number `count`; later they fade."""
     uptake = np.maximum(ratio(1, count), thresholds.UPTAKE)
     mean: Floats = (1 - uptake) * before + uptake * now + 0.0

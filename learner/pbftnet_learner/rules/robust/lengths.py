@@ -34,8 +34,8 @@ class Lengths:
         self._of_shortest = ratio(norms, usual(np.minimum(more_data, 1)))
         self._of_longest = ratio(norms, usual(np.maximum(more_data, 1)))
         # Without both, the largest site cannot be told from a boosted update.
-        self._can_blame = appraisal.used and uploads.listed is not None
-        self._can_blame &= norms > thresholds.ABSURD_LENGTH * guess
+        informed = appraisal.used and uploads.listed is not None
+        self._can_blame = informed & (norms > thresholds.ABSURD_LENGTH * guess)
         self.shrink: Floats = np.minimum(1, ratio(thresholds.CLIP, self._of_longest))
         self.effort: Floats = np.minimum(1, self._of_shortest / thresholds.FULL_EFFORT)
         self.negligible: Mask = self._of_shortest < thresholds.NEGLIGIBLE

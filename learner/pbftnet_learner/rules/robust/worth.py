@@ -72,7 +72,8 @@ class Appraisal:
         novelty = self._cosines - self._directions.products_with(mix)
         self._novelty = self._novelty + novelty * in_group
         self._due = self._due + thresholds.LEAST_NOVELTY * self._usual * in_group
-        return in_group & mix.any() & (self.worth < 1) & (self._novelty < self._due)
+        behind: Mask = self._novelty < self._due
+        return in_group & mix.any() & (self.worth < 1) & behind
 
     def credits(self, in_group: Mask, convicted: Mask) -> list[Credit]:
         convictions = self._past("convictions") + convicted
