@@ -35,13 +35,13 @@ async def test_a_stock_host_that_follows_the_format_document_gets_a_request_exec
     signature = key.sign(b"pbftnet/bundle/1" + committee.id + digest)
     replies = []
     async with stock_host(key) as host:
-        for member in committee.members[:2]:
+        for member in committee.members[1:3]:
             await host.connect(member.address, member.public_key)
-            assert "/pbftnet/client/1.0.0" in (await host.identify())["protocols"]
+            assert "/pbftnet/client/2.0.0" in (await host.identify())["protocols"]
             await host.ping()
-            await host.open("/pbftnet/client/1.0.0")
+            await host.open("/pbftnet/client/2.0.0")
             await host.send(msgpack.packb([21, committee.id, 0, SESSION, os.urandom(32)]))
-            await host.send(msgpack.packb([20, *header, body, signature, {}]))
+            await host.send(msgpack.packb([20, *header, body, signature, b""]))
             while (message := msgpack.unpackb(await host.receive()))[0] != 23:
                 pass
             replies.append(message)
@@ -92,7 +92,7 @@ async def test_a_forged_bundle_closes_its_stream_and_never_runs(cluster):
 )
 async def test_a_signed_bundle_that_holds_no_values_is_refused_by_all_alike(cluster, body):
     raw = RawClient(cluster)
-    await raw.open(0)
+    await raw.open(1)  # A backup, since the primary leaves the replying to them.
     raw.stream.send(encode(raw.bundle(body)))
     await until(lambda: len(raw.received) > 1)
     assert m.decode_to_client(raw.received[1]).results.failures[0].cause is m.Cause.REFUSED
