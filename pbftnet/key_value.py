@@ -11,10 +11,11 @@ _KEYS_PER_CHUNK = 4096
 
 
 class KeyValue(Application):
-    """Executes `["put", key, value]` and `["delete", key]`, and answers `["get", key]`.
+    """The default application, a key-value store.
 
-    `delete` says whether the key was there, and `get` gives None for a missing one. Each put, and
-    each delete of a key that was there, is emitted to every watcher as that request.
+    It executes `["put", key, value]` and `["delete", key]`, and answers `["get", key]`. `delete`
+    says whether the key was there, and `get` gives None for a missing one. Each put, and each
+    delete of a key that was there, is emitted to every watcher as that request.
     """
 
     def __init__(self) -> None:

@@ -87,7 +87,7 @@ class SyncClient:
         *,
         epoch: int | None = None,
     ) -> Approval:
-        """Approve, with a member's key, a change of members or clients. See `Client.approve`."""
+        """Approve, with a member's key, a change. See `Client.approve`."""
         connection = self._connection()
         approve = connection.client.approve
         return connection.run(lambda: approve(change, attachment, timeout, epoch=epoch))
@@ -98,7 +98,7 @@ class SyncClient:
         return connection.run(lambda: connection.client.status(timeout))
 
     def close(self) -> None:
-        """Calls that other threads still wait for raise `OutcomeUnknown`."""
+        """Disconnect. Calls that other threads still wait for raise `OutcomeUnknown`."""
         self._is_closed = True
         if connection := self._connections.get(os.getpid()):
             connection.close()
@@ -114,7 +114,7 @@ class SyncClient:
 
 
 class SyncWatch:
-    """An iterator of notices, for one thread at a time. Made, and begun, by `SyncClient.watch`."""
+    """An iterator of notices, for one thread at a time. Made by `SyncClient.watch`."""
 
     def __init__(self, connection: _Connection, watch: Watch) -> None:
         self._connection = connection

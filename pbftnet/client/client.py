@@ -48,7 +48,10 @@ _SLOW_TICK_S = 0.25
 
 
 class Client:
-    """Made by `connect`. Calls made in one turn of the loop travel together, in the order made."""
+    """Calls a committee under one key, and believes what enough members agree on.
+
+    Made by `connect`. Calls made in one turn of the loop travel together, in the order made.
+    """
 
     def __init__(self, config: Config, key: Key) -> None:
         self.config = config
@@ -166,7 +169,7 @@ class Client:
         return Approval(tuple(approvals), needed, done)
 
     async def ask_for_snapshot(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> int:
-        """With a member's key. Returns the sequence number at which the members will take it."""
+        """Have the members save their state, with a member's key. Returns its sequence number."""
         future = self._deadlines.new_future(timeout)
         self._core.submit(future, self._encoded(None), None, Mode.SNAPSHOT)
         return int(await future)
@@ -196,7 +199,7 @@ class Client:
         return self._links.errors
 
     async def close(self) -> None:
-        """Calls that are still waiting raise `OutcomeUnknown`."""
+        """Disconnect. Calls that are still waiting raise `OutcomeUnknown`."""
         self._check_loop()
         self._fail_calls(lambda: OutcomeUnknown("the client was closed, so the outcome is unknown"))
         self.abort(
@@ -412,8 +415,9 @@ class Client:
 async def connect(
     config: ConfigSource = CONFIG_NAME, key: KeySource = None
 ) -> AsyncIterator[Client]:
-    """`key` is a client's name, a key file or a `Key`; by default, the first client's under keys/.
+    """Give a `Client` for the length of the block. `config` is a committee file or a `Config`.
 
+    `key` is a client's name, a key file or a `Key`; by default, the first client's under keys/.
     The members need not be up yet. A call waits for them until its timeout.
     """
     config = as_config(config)

@@ -20,14 +20,21 @@ log = logging.getLogger("pbftnet.node")
 
 
 class LocalCluster:
-    """`app` makes one node's application; a class does. A node's failure is raised on exit.
+    """A whole committee in this process, for tests. Use it in an `async with` block.
 
-    `clients` are names: `cluster.clients[name]` calls under one, and `cluster.client` under the
-    first. Once a request leaves a state that cannot be saved, their calls fail and say so.
+    `app` makes one node's application, as a class does. `clients` are the callers' names. Once a
+    request leaves a state that cannot be saved, their calls fail and say so. A node's failure is
+    raised on exit.
     """
 
     config: Config
+    """Of a temporary folder, which is removed on exit."""
     client: Client
+    """The first of `clients`."""
+    clients: dict[str, Client]
+    """By name."""
+    nodes: dict[int, Node]
+    """Those that are running, by id."""
 
     def __init__(
         self,
@@ -45,9 +52,7 @@ class LocalCluster:
         self._names = list(clients)
         self._state_check = StateCheck(self._on_unsavable)
         self._unreported: PbftnetError | None = None
-        self.clients: dict[str, Client] = {}
-        self.nodes: dict[int, Node] = {}
-        """Those that are running, by id."""
+        self.clients, self.nodes = {}, {}
         self._running: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._stack = AsyncExitStack()
 
@@ -83,7 +88,7 @@ class LocalCluster:
         return self.nodes[id]
 
     async def stop(self, id: int) -> None:
-        """Raises what the node failed with, if it did."""
+        """Stop a node cleanly. Raises what the node failed with, if it did."""
         self._state_check.check()
         task, stopping = self._running.pop(id)
         stopping.set()

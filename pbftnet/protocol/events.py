@@ -110,4 +110,5 @@ def _outcomes(results: Results | None, count: int) -> list[tuple[Any, PbftnetErr
 
 
 Milestone = ViewEntered | EpochStarted | Restored | Equivocated
-Event = Milestone | Executed
+Event = Executed | ViewEntered | EpochStarted | Restored | Equivocated
+"""Anything that `node.events()` gives."""
