@@ -29,8 +29,11 @@ _KINDS = (
 
 
 class Mishaps:
-    def __init__(self, cluster: Simulation, random: Random, call: Callable[[], None]) -> None:
-        """`call` has some client make a call."""
+    def __init__(
+        self, cluster: Simulation, random: Random, call: Callable[[], None], spare: str
+    ) -> None:
+        """`call` has some client make a call. `spare` is a client whose calls nobody awaits."""
+        self._spare = spare
         self._cluster = cluster
         self._world = cluster.world
         self._random = random
@@ -212,7 +215,7 @@ class Mishaps:
             Change(add=joining),
             Change(add=joining, remove=leaving),
             Change(add_client=("dave", cheap_signer("dave").public_key)),
-            Change(remove_client="carol"),
+            Change(remove_client=self._spare),
             Change(add_observer=joining),
             *(Change(add=each) for each in cluster.observers * 3),
         ]

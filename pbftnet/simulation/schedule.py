@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from random import Random
 from typing import Any
 
@@ -114,7 +115,9 @@ class _Schedule:
         self._workload = workload
         self._plays_tricks = plays_tricks
         self._judge = cluster.scene.make_app()
-        self._mishaps = Mishaps(cluster, random, self._call)
+        unused = (name for n in count() if (name := f"spare-{n}") not in cluster.client_names)
+        spare = "carol" if plays_tricks else next(unused)
+        self._mishaps = Mishaps(cluster, random, self._call, spare)
         first, *others = cluster.client_names
         others = others[:1] if plays_tricks else others
         self._labels = (first, f"{first}.2", f"{first}.3", *others)
