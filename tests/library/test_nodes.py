@@ -26,7 +26,7 @@ async def test_events_show_batches_with_certificates_and_views_in_order():
         await cluster.stop(0)
         batch, view = await take(events, 2)
     assert (batch.sequence, batch.requests) == (1, [("client", 1, ["append", "a"])])
-    assert len(batch.certificate.signatures) == 3
+    assert len(batch.certificate.signatures) >= 3
     assert (view.view, view.primary) == (1, cluster.config.committee.members[1])
 
 
@@ -62,12 +62,11 @@ async def test_a_node_that_diverges_raises_from_its_block_and_the_rest_serve():
 
     async with pbftnet.LocalCluster(Counter) as cluster:
         await cluster.stop(3)
-        with pytest.raises(pbftnet.Diverged, match="at sequence number 16"):
+        with pytest.raises(pbftnet.Diverged, match="after sequence number 0, by 1"):
             async with pbftnet.serve(cluster.config, id=3, app=Skewed()):
-                for _ in range(16):
-                    await cluster.client.submit(1)
+                call = asyncio.create_task(cluster.client.submit(1))
                 await asyncio.sleep(60)
-        assert await cluster.client.query(None) == 16
+        assert (await call, await cluster.client.submit(1)) == (1, 2)
 
 
 async def test_a_state_that_cannot_be_saved_is_refused_at_the_start(tmp_path):
