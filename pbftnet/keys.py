@@ -34,10 +34,12 @@ class Key:
 
     @classmethod
     def generate(cls) -> Self:
+        """A new random key."""
         return cls(os.urandom(KEY_BYTES))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a key file."""
         try:
             with Path(path).open("rb") as file:
                 pem = file.read(MAX_KEY_FILE_BYTES)
@@ -76,6 +78,7 @@ class Key:
             raise ConfigError(f"cannot write the key {path}: {error.strerror}.") from error
 
     def sign(self, data: bytes) -> bytes:
+        """An Ed25519 signature, which `public_key` verifies."""
         return crypto_sign(data, self._secret)[:SIGNATURE_BYTES]
 
     def exchange_secret(self) -> bytes:

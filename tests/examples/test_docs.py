@@ -1,9 +1,9 @@
 """The README and the library's pages do what they show."""
 
 import re
+import runpy
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,28 +11,18 @@ from pbftnet.admin.bootstrap import free_addresses
 from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet_cli.main import COMMANDS
 from tests.daemons.commands import run_process
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.examples.pages import PAGES, ROOT, blocks, save_tutorial_programs
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S)
-
-
-@pytest.mark.parametrize(
-    ("page", "printed"), [("README.md", "10000\n"), ("docs/simulation.md", "")]
-)
+@pytest.mark.parametrize(("page", "printed"), [("README.md", "10000\n"), ("simulation.md", "")])
 async def test_the_program_runs(page, printed):
     [program] = blocks(page, "python")
     assert await run_process(sys.executable, "-c", program) == (0, printed, "")
 
 
 async def test_the_library_tutorial_prints_what_it_shows(tmp_path):
-    page = "docs/tutorial-library.md"
-    names = re.findall(r"Save this (?:client )?as `(\w+\.py)`", (ROOT / page).read_text())
-    for name, program in zip(names, blocks(page, "python"), strict=True):
-        (tmp_path / name).write_text(program)
+    page = "tutorial-library.md"
+    save_tutorial_programs(tmp_path)
     steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M)
     assert len(steps) == 14
     async with Supervisor() as supervisor:
@@ -58,12 +48,17 @@ def move_to_free_ports(path):
     path.write_text(re.sub(r"/ip4/127\.0\.0\.1/tcp/\d+", lambda _: next(free), path.read_text()))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_reference_names_every_command():
-    reference = (ROOT / "docs" / "commands.md").read_text()
+    reference = PAGES["commands.md"].read_text()
     assert [name for name in COMMANDS if f"`{name}" not in reference] == []
+
+
+def test_the_reference_is_current_and_so_every_export_has_a_docstring():
+    maker = runpy.run_path(next((ROOT / "docs").rglob("make_api.py")))
+    assert maker["reference"]() == maker["PAGE"].read_text(), "run python docs/make_api.py"
