@@ -1,7 +1,5 @@
 """The `pbftnet` command: loads the one subcommand that runs, and turns errors into exit codes."""
 
-import atexit
-import gc
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -29,8 +27,6 @@ INTERRUPTED = 130
 
 def main() -> None:
     interrupt_on_termination()
-    # Collecting every module's objects on the way out would take a tenth of a quick command.
-    atexit.register(gc.freeze)
     chosen = next((argument for argument in sys.argv[1:] if not argument.startswith("-")), "")
     try:
         build_app(chosen)(prog_name="pbftnet")
@@ -90,7 +86,6 @@ def first_cause(error: BaseException) -> BaseException:
 
 def explain(error: BaseException, command: str) -> tuple[str, int] | None:
     """The message and exit code for a user's mistake, or None for a bug."""
-
     missing = error if isinstance(error, ModuleNotFoundError) else error.__cause__
     if isinstance(missing, ModuleNotFoundError) and missing.name in OPTIONAL_MODULES:
         extra = OWN_EXTRAS.get(missing.name, COMMANDS[command].extra)

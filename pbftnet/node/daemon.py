@@ -71,7 +71,10 @@ class Daemon:
         gc.freeze()
         gc.set_threshold(100_000, 50, 100)
         _allow_most_open_files()
-        uvloop.run(until_signalled(self._serve()))
+        try:
+            uvloop.run(until_signalled(self._serve()))
+        finally:
+            gc.unfreeze()  # Or some extension modules report leaks at exit.
         log.info("node %d has stopped", self.id)
 
     async def _serve(self) -> None:

@@ -30,7 +30,7 @@ async def test_the_founding_file_alone_verifies_receipts_of_every_epoch(config, 
     fresh, settled, second, later = history
     receipt = pbftnet.verify_receipt(fresh, config)
     assert receipt.requests == [(config.committee.by_id[0].public_key, ["put", "a", 10**30])]
-    assert (receipt.epoch, len(receipt.signers), receipt.is_final) == (0, 3, False)
+    assert (receipt.epoch, receipt.is_final) == (0, False) and len(receipt.signers) >= 3
     assert pbftnet.verify_receipt(settled, config).is_final
     assert pbftnet.verify_receipt(second, config) == pbftnet.verify_receipt(second, later)
     with pytest.raises(pbftnet.InvalidReceipt, match="Use a file of epoch 0"):

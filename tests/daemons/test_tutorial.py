@@ -34,6 +34,7 @@ async def test_the_tutorial_runs_from_empty_folders_to_a_paid_round(tmp_path):
     printed = re.sub(r"([Nn]ode|view) \d+", r"\1 0", shell.log.read_text()).splitlines()
     for promised in blocks("text").splitlines():
         assert promised in printed
+    assert printed[-1].startswith("Refunded ")
     for id in range(4):
         keys = {path.name for path in (folder / f"operator{id}" / "keys").iterdir()}
         assert keys == {f"node-{id}.key", f"node-{id}.chain.json"}
