@@ -96,7 +96,7 @@ def founding(config: Config, inheritance: Inheritance | None) -> Iterator[Config
 
 
 def found_committee(
-    folder: Path,
+    folder: str | os.PathLike[str],
     nodes: int = 4,
     *,
     addresses: Sequence[str] | None = None,
@@ -115,7 +115,7 @@ def found_committee(
     listed = zip(node_keys, addresses or free_addresses(nodes), strict=True)
     members = tuple(Member(id, key.public_key, address) for id, (key, address) in enumerate(listed))
     config = Config(
-        folder.absolute() / CONFIG_NAME,
+        Path(folder, CONFIG_NAME).absolute(),
         Committee(secrets.token_bytes(32), members),
         {name: key.public_key for name, key in client_keys.items()},
         app,

@@ -127,7 +127,8 @@ class Dial:
             if supported:
                 self._settle(self._services.new_stream(connection, channel))
             else:
-                self._settle(Unsupported(f"{self._address} does not speak {self._protocol}"))
+                text = f"{self._address} does not speak {self._protocol}"
+                self._settle(Unsupported(f"{text}, so it runs another release of pbftnet."))
                 channel.reset()
 
         inbox = bytearray()
