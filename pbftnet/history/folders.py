@@ -48,7 +48,8 @@ def open_folder(path: Path, *, must_be_stopped: bool) -> Iterator[Past]:
         while store.has_decision(first):
             first -= 1
         votes = latest_votes(_votes(store, records, after=last))
-        yield Past(str(path), outline, range(first + 1, last + 1), step, read_chunk, votes)
+        sequences = range(first + 1, last + 1)
+        yield Past(str(path), outline, sequences, step, read_chunk, votes, store.earlier_snapshot)
 
 
 def _outline(path: Path, store: Store, records: list[LogRecord]) -> Outline:

@@ -66,6 +66,8 @@ class Past:
     step: Callable[[int], Step]
     read_chunk: Callable[[Manifest, int], bytes]
     undecided: tuple[Undecided, ...] = ()
+    earlier: Manifest | None = None
+    """The certified snapshot before the outline's, which only a data folder holds."""
 
     @property
     def committee_id(self) -> bytes:

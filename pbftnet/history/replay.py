@@ -112,8 +112,12 @@ def _first_version(past: Past) -> int:
 
 def reproduce(past: Past, app: Application) -> Reproduced:
     """Replay from the earliest state that `past` reaches back to and that this code can take."""
-    certified, start = past.outline.certified, past.outline.initial
-    if certified and not (1 in past.sequences and _first_version(past) in versions_of(app)):
+    certified, earlier, versions = past.outline.certified, past.earlier, versions_of(app)
+    if certified is None or (1 in past.sequences and _first_version(past) in versions):
+        start = past.outline.initial
+    elif earlier and earlier.sequence + 1 in past.sequences:
+        start = earlier if max(1, version_at(past, earlier)) in versions else certified.manifest
+    else:
         start = certified.manifest
     return Replay(past, app, start).run()
 

@@ -2,11 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Protocol, override
+from typing import Protocol
 
 from pbftnet.files import sync_file, sync_folder
-
-_MOST_OPEN_FILES = 8
 
 
 class Disk(Protocol):
@@ -58,6 +56,7 @@ class FolderDisk:
     """Keeps only a few files open, however long the log."""
 
     _FLAGS = os.O_RDWR | os.O_CREAT
+    _MOST_OPEN_FILES = 8
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -117,30 +116,8 @@ class FolderDisk:
     def _open(self, name: str) -> _OpenFile:
         file = self._files.pop(name, None)
         if file is None:
-            for stale in list(self._files)[: 1 - _MOST_OPEN_FILES]:
+            for stale in list(self._files)[: 1 - self._MOST_OPEN_FILES]:
                 self._files.pop(stale, None)
             file = _OpenFile(os.open(self._folder / name, self._FLAGS, 0o600))
         self._files[name] = file
         return file
-
-
-class ReadOnlyDisk(FolderDisk):
-    """A folder that is only looked at. What opening its log would mend is left as it is."""
-
-    _FLAGS = os.O_RDONLY
-
-    @override
-    def overwrite(self, name: str, offset: int, data: bytes) -> None:
-        pass
-
-    @override
-    def truncate(self, name: str, size: int) -> None:
-        pass
-
-    @override
-    def sync(self, name: str) -> None:
-        pass
-
-    @override
-    def sync_names(self) -> None:
-        pass

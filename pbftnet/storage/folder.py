@@ -16,9 +16,10 @@ from pbftnet.errors import StorageError
 from pbftnet.files import sync_folder, write_atomically
 from pbftnet.forks import keep_from_forks
 from pbftnet.protocol.wire.encoding import digest_of
-from pbftnet.storage.disk import FolderDisk, ReadOnlyDisk
+from pbftnet.storage.disk import FolderDisk
 from pbftnet.storage.extent import EXTENT, damage
 from pbftnet.storage.log import SEGMENT, Log, segment_name
+from pbftnet.storage.reading import PinnedDisk, ReadOnlyDisk
 from pbftnet.storage.store import SNAPSHOT
 
 FORMAT = 2
@@ -92,8 +93,21 @@ def read_data_folder(path: Path, *, must_be_stopped: bool) -> Iterator[tuple[Fol
         raise StorageError(f"{path} is not a node's data folder, such as data/0")
     needs_lock = must_be_stopped and (path / _LOCK).exists()
     lock = lock_data_folder(path, to_write=False) if needs_lock else nullcontext()
-    with lock, closing(ReadOnlyDisk(path)) as disk:
-        yield disk, _read_mark(path)
+    with lock:
+        mark = _read_mark(path)
+        is_running = not must_be_stopped and _is_locked(path)
+        disk = PinnedDisk(path, bytes.fromhex(mark.secret)) if is_running else ReadOnlyDisk(path)
+        with closing(disk):
+            yield disk, mark
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with suppress(FileNotFoundError), lock_data_folder(path, to_write=False):
+            pass
+    except StorageError:
+        return True
+    return False
 
 
 def has_history(path: Path) -> bool:

@@ -89,6 +89,7 @@ class Store:
         self._limits = limits
         self.appended = self.synced = 0
         self.snapshot: CertifiedSnapshot | None = None
+        self.earlier_snapshot: Manifest | None = None
         self.initial_state: Manifest | None = None
         self._saved = SavedState(None)
         self._superseded: set[int] = set()
@@ -103,7 +104,6 @@ class Store:
         self._unsynced_snapshots: set[int] = set()
         self._unsynced_snapshot_bytes = 0
         self._has_new_names = False
-        self._kept_after = 0
 
     def recover(self) -> list[LogRecord]:
         records: list[LogRecord] = []
@@ -233,7 +233,7 @@ class Store:
         else:
             self._lasting[_subject(record)] = bytes(entry)
             if isinstance(record, CertifiedSnapshot) and record != self.snapshot:
-                self._kept_after = self.snapshot.manifest.sequence if self.snapshot else 0
+                self.earlier_snapshot = self.snapshot.manifest if self.snapshot else None
                 self.snapshot = record
             elif isinstance(record, SavedState):
                 self._note_saved(record)
@@ -251,14 +251,17 @@ class Store:
     def _take_obsolete(self) -> list[str]:
         certified = self.snapshot.manifest.sequence if self.snapshot else 0
         saved = (each.sequence for each in (self._saved.manifest, self._saved.latest) if each)
-        kept = {self._kept_after, certified, *(each for each in saved if each >= certified)}
+        earlier = self.earlier_snapshot.sequence if self.earlier_snapshot else 0
+        kept = {earlier, certified, *(each for each in saved if each >= certified)}
+        if self.has_decision(1):
+            kept.add(0)  # `pbftnet replay` starts from it.
         stale = sorted(s for s in self._snapshots - kept if s < certified or s in self._superseded)
         self._snapshots.difference_update(stale)
         self._superseded.clear()
         names, starts = [_snapshot_name(sequence) for sequence in stale], self._log.starts
         if self.snapshot is None:
             return names
-        while len(starts) > 1 and self._segments[starts[0]].last_sequence <= self._kept_after:
+        while len(starts) > 1 and self._segments[starts[0]].last_sequence <= earlier:
             segment = self._segments.pop(starts[0])
             for key in segment.batches:
                 self._batches.pop(key, None)

@@ -13,6 +13,8 @@ from pbftnet.admin.backups import open_past
 from pbftnet.admin.bootstrap import free_addresses
 from pbftnet.admin.cards import create_member
 from pbftnet.history.backup_file import write_backup
+from pbftnet.history.replay import reproduce
+from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire import messages as m
 from tests.daemons import banks
 from tests.daemons.banks import Bank, reference
@@ -193,6 +195,44 @@ async def test_replay_tells_whether_new_code_gives_the_same_history(crashed, tmp
             reference(banks.WithOnlyTheNew): "needs version 1",
         }.items():
             assert (await cli("replay", folder, "--app", application)).is_one_line_error(4, words)
+
+
+async def test_replay_covers_all_that_the_log_holds_after_backups(tmp_path, members, monkeypatch):
+    config = pbftnet.found_committee(tmp_path, nodes=1, app=reference(Bank))
+    monkeypatch.chdir(tmp_path)
+
+    async def pay_and_back_up(node, number):
+        await node.client.submit(number)
+        await succeed("backup", f"{number}.backup")
+        await until(lambda: node.store.synced == node.store.appended)
+
+    async with members(config, 0, app=Bank) as (node,):
+        for number in (1, 2, 3):
+            await pay_and_back_up(node, number)
+        assert "Requests run: 3." in (await succeed("replay", "data/0")).out
+        monkeypatch.setattr(node.store, "_limits", Limits(segment_bytes=1))
+        for number in (4, 5, 6):
+            await pay_and_back_up(node, number)
+        assert not node.store.has_decision(1)
+        changed = await cli("replay", "data/0", "--app", reference(banks.WithAnUndeclaredFee))
+        assert changed.is_one_line_error(4, "other states")
+
+
+async def test_a_running_node_s_folder_is_read_as_it_was_while_its_files_come_and_go(
+    tmp_path, members, monkeypatch
+):
+    config = pbftnet.found_committee(tmp_path, nodes=1, app=reference(Bank))
+    folder = config.data_path(0)
+    async with members(config, 0, app=Bank) as (node,):
+        monkeypatch.setattr(node.store, "_limits", Limits(segment_bytes=1))
+        for number in range(12):
+            await node.client.submit(number)
+        await until(lambda: node.store.synced == node.store.appended)
+        with open_past([folder]) as past:
+            while node.store.has_decision(12):
+                await node.client.ask_for_snapshot(90)
+            await until(lambda: not (folder / f"log-{0:020d}").exists())
+            assert reproduce(past, Bank()).requests == 12
 
 
 async def test_a_folder_of_the_first_release_founds_a_committee(tmp_path, members):
