@@ -16,6 +16,7 @@ MAX_NOTICE_BYTES = 17 * MIB
 MAX_WINDOW = 256
 MAX_FETCH_SLOTS = 256
 MAX_CLIENTS = 100_000
+MAX_RELAYED_QUERY_BYTES = KIB
 MAX_CHUNKS = 2**20
 MAX_NAME_LENGTH = 256
 MAX_TEXT_LENGTH = 4 * KIB
@@ -65,7 +66,7 @@ class Limits:
     forwarded_weight: int = 4 * MIB
     compared_state_bytes: int = 8 * MIB
     replay_s: float = 30.0
-    watches_per_session: int = 1024
+    watches_per_client: int = 16_384
     watch_bytes: int = MIB
     waiting_queries: int = 4096
     validations_per_client: int = 8

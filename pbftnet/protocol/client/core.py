@@ -12,7 +12,7 @@ from pbftnet.protocol.client.call_queue import CallQueue, Calls, flaw_in
 from pbftnet.protocol.client.endorsements import EndorsementCollector
 from pbftnet.protocol.client.queries import Asked
 from pbftnet.protocol.client.watch import WatchState
-from pbftnet.protocol.limits import Limits
+from pbftnet.protocol.limits import MAX_RELAYED_QUERY_BYTES, Limits
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Bundle, Mode, endorsed_digest
 from pbftnet.protocol.wire.certificates import Signer
@@ -27,8 +27,6 @@ _LONGEST_RETRY = 2
 _OVERDUE = 0.75
 _DIRECT = 10
 
-_RELAYED_BYTES = 1024
-
 
 @dataclass(slots=True)
 class _Sent:
@@ -38,6 +36,7 @@ class _Sent:
     replies: dict[int, m.Reply] = field(default_factory=dict)
     is_shown: bool = False
     """To every member, and not only the primary."""
+    was_falsely_vouched: bool = False
 
 
 class ClientCore:
@@ -252,7 +251,7 @@ class ClientCore:
         is_relayed = (
             self._is_crowded
             and now >= self._ask_everyone_until
-            and len(body) <= _RELAYED_BYTES
+            and len(body) <= MAX_RELAYED_QUERY_BYTES
             and to is not None
         )
         patience = max(
@@ -350,7 +349,8 @@ class ClientCore:
             if key and compare_digest(voucher, m.reply_voucher(key, reply)):
                 sent.replies[id] = reply
         if list(sent.replies.values()).count(reply) <= self.committee.f:
-            if vouchers is not None:
+            if vouchers is not None and not sent.was_falsely_vouched:
+                sent.was_falsely_vouched = True
                 self._stop_relaying(now)
                 self.messages.append((None, sent.bundle))
             return

@@ -50,7 +50,7 @@ class Mempool:
         self._forwarded_lead = False
         self._expected: dict[Caller, tuple[int, int]] = {}
         """At the primary, a session's next number, and the slot of its last bundle in flight."""
-        self._in_flight: dict[int, list[Caller]] = {}
+        self._in_flight: dict[int, list[Bundle]] = {}
         self._arrivals = 0
         self._swept = 0
         self.tag_keys: dict[Caller, bytes] = {}
@@ -100,10 +100,9 @@ class Mempool:
         if is_past or executor.name_of(bundle.client) is None:
             return
         places = self._forwarded.get(bundle.client, {}).get(backup, {})
-        room = 2 * self._limits.forwarded_weight
-        if (caller, bundle.first) not in places and sum(places.values()) >= room:
+        if not self._has_room(places, bundle):
             self._drop_stranded(places)
-            if sum(places.values()) >= room:
+            if not self._has_room(places, bundle):
                 return
         held = self._queues.get(caller, {}).get(bundle.first)
         if held is None or held.bundle != bundle or not held.verified:
@@ -173,11 +172,15 @@ class Mempool:
                 self._expect_after(sequence, bundle)
 
     def on_executed(self, sequence: int, taken: list[Bundle]) -> None:
-        callers = self._in_flight.pop(sequence, [])
-        for caller in callers:
-            if self._expected.get(caller, (0, 0))[1] == sequence:
+        sessions, callers = self._executor.sessions, []
+        for bundle in self._in_flight.pop(sequence, ()):
+            callers.append(caller := bundle.caller)
+            # After a bundle that did not run whole, what is in flight will not run either.
+            if (expected := self._expected.get(caller)) and (
+                expected[1] == sequence
+                or sessions.next_number(bundle) < bundle.first + bundle.count
+            ):
                 del self._expected[caller]
-        sessions = self._executor.sessions
         for bundle in taken:
             if bundle.client != self._last_served:
                 self._last_served = bundle.client
@@ -236,6 +239,15 @@ class Mempool:
                     by_backup[backup] = by_backup.pop(backup)
                     self._forwarded[client] = self._forwarded.pop(client, by_backup)
                     yield waiting
+
+    def _has_room(self, places: dict[tuple[Caller, int], int], bundle: Bundle) -> bool:
+        caller, most = bundle.caller, 4 * self._limits.session_bundles
+        is_long = len(self._queues.get(caller, ())) >= most and (
+            sum(each == caller for each, _ in places) >= most
+        )
+        return bundle.weight <= places.get((caller, bundle.first), 0) or (
+            not is_long and sum(places.values()) < 2 * self._limits.forwarded_weight
+        )
 
     def _drop_stranded(self, places: dict[tuple[Caller, int], int]) -> None:
         """Those that can no longer run in turn, for which no honest backup still waits."""
@@ -310,20 +322,25 @@ class Mempool:
         standing = self._executor.sessions.standing(bundle, expected[0] if expected else None)
         return standing in _TAKEN_UP and self._executor.name_of(bundle.client) is not None
 
+    def _rank(self, bundle: Bundle) -> tuple[bool, int]:
+        """A later bundle voids those before it, unless it can only be refused."""
+        return self._executor.sessions.standing(bundle) is not Standing.EXPIRED, bundle.first
+
     def _expect_after(self, sequence: int, bundle: Bundle) -> None:
         self._expected[bundle.caller] = (bundle.first + bundle.count, sequence)
-        self._in_flight.setdefault(sequence, []).append(bundle.caller)
+        self._in_flight.setdefault(sequence, []).append(bundle)
         self._refresh(bundle.caller)
 
     def _refresh(self, caller: Caller) -> None:
-        """Work out which of a session's bundles is due. A later one voids those before it."""
+        """Work out which of a session's bundles is due."""
         share = self._shares.get(caller[0])
         if share is None:
             return
         head = None
         for waiting in self._queues.get(caller, {}).values():
-            is_later = head is None or waiting.bundle.first > head.bundle.first
-            if is_later and self._is_taken_up(waiting.bundle):
+            if self._is_taken_up(waiting.bundle) and (
+                head is None or self._rank(waiting.bundle) > self._rank(head.bundle)
+            ):
                 head = waiting
         former = share.due.get(caller)
         if head is former:

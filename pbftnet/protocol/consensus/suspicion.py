@@ -130,12 +130,12 @@ class Suspicion:
             self._idle_clock += elapsed
 
         known = self._owed
-        oldest = self._track(due_tick)
+        self._track(due_tick)
         # Where an honest round takes longer than clients wait, their complaints mean nothing.
         is_quick = 4 * self._hop_s < self._limits.nudge_s
         complaints = len(self._owed.keys() - known.keys()) if is_quick else 0
         self._throughput.tick(whole_s, executing_s, self._backlog.stored_weight, complaints)
-        is_late = oldest is not None and self._is_late(oldest, patience_s)
+        is_late = self._is_late(patience_s)
         timeout_s = self.timeout_s
         if is_late:
             self._debt_s, self._calm_s = min(self._debt_s + elapsed, 2 * timeout_s), 0.0
@@ -160,20 +160,26 @@ class Suspicion:
         else:
             self.reason = None
 
-    def _is_late(self, owed: _Owed, patience_s: float) -> bool:
-        limits, hop_s = self._limits, self._hop_s
-        # The more that is owed at once, the longer it takes to check and to send.
-        size = (owed.bundle.size if owed.bundle else 0) + 2048 * len(self._owed)
-        own_s = limits.transfer_s(size) + 2 * hop_s
-        ahead_s = limits.transfer_s(self._backlog.stored_bytes - owed.stored_bytes)
-        others_s = min(ahead_s, _MOST_FOR_OTHER_WORK * patience_s) + 3 * hop_s
-        return (
-            self._idle_clock - owed.idle_since > _TO_PROPOSE * patience_s + own_s
-            or self._clock - owed.since > _TO_DELIVER * patience_s + own_s + others_s
-        )
+    def _is_late(self, patience_s: float) -> bool:
+        """Each entry is judged, or the time that a large one gets would shield those behind it."""
+        transfer_s, hop_s = self._limits.transfer_s, self._hop_s
+        queued_s, most_s = 0.0, _MOST_FOR_OTHER_WORK * patience_s
+        for owed in self._owed.values():
+            size = owed.bundle.size if owed.bundle else 0
+            # The more that is owed at once, the longer it takes to check and to send.
+            own_s = transfer_s(size + 2048 * len(self._owed)) + 2 * hop_s
+            ahead_s = transfer_s(self._backlog.stored_bytes - owed.stored_bytes)
+            others_s = min(max(ahead_s, queued_s), most_s) + 3 * hop_s
+            if (
+                self._idle_clock - owed.idle_since > _TO_PROPOSE * patience_s + own_s + queued_s
+                or self._clock - owed.since > _TO_DELIVER * patience_s + own_s + others_s
+            ):
+                return True
+            queued_s = min(queued_s + transfer_s(size), most_s)
+        return False
 
-    def _track(self, due_tick: int | None) -> _Owed | None:
-        """Bring the list of what is owed up to date, forward it, and give its oldest entry."""
+    def _track(self, due_tick: int | None) -> None:
+        """Bring the list of what is owed up to date, and forward it."""
         known, owed = self._owed, dict[tuple[Caller, int] | int, Bundle | None]()
         watched = dict.fromkeys(key[0] for key in known if isinstance(key, tuple))
         sessions = list(self._mempool.due_sessions())
@@ -192,16 +198,21 @@ class Suspicion:
         if due_tick is not None:
             owed[due_tick] = None
         self._owed = {k: each for k, each in known.items() if owed.get(k, each) is each.bundle}
+        renewed: set[Caller | None] = set()
         for key, each in owed.items():
-            if key not in self._owed:
-                self._owed[key] = self._begin(each, len(sessions))
+            session = each.caller if each else None
+            # A bundle cannot run before the one that it follows, so it is owed for no longer.
+            if key not in self._owed or session in renewed:
+                renewed.add(session)
+                former = self._owed.pop(key, None)
+                self._owed[key] = entry = self._begin(each, len(sessions))
+                entry.forward_at = (former or entry).forward_at
         for entry in self._owed.values():
             # The client may have sent it to the backups alone, so blame waits for this.
             if entry.bundle is not None and self._clock >= entry.forward_at:
                 self._outbox.send(self._ordering.primary, Forward(entry.bundle))
                 pause_s = self._limits.transfer_s(entry.bundle.size) + 2 * self._peers.round_trip_s
                 entry.forward_at = self._clock + self._limits.status_interval_s + pause_s
-        return next(iter(self._owed.values()), None)
 
     def _begin(self, bundle: Bundle | None, keys: int) -> _Owed:
         limits, backlog = self._limits, self._backlog

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.bundles import Bundle
-from pbftnet.protocol.wire.messages import Failure, Reply
+from pbftnet.protocol.wire.messages import Failure, Reply, Results
 
 
 class Standing(Enum):
@@ -49,9 +49,12 @@ def outcome_size(outcome: bytes | Failure) -> int:
     return len(outcome.detail) + len(outcome.data)
 
 
+def results_size(results: Results) -> int:
+    return len(results.body) + sum(map(outcome_size, results.failures.values()))
+
+
 def reply_size(reply: Reply) -> int:
-    results = reply.results
-    return 64 + len(results.body) + sum(map(outcome_size, results.failures.values()))
+    return 64 + results_size(reply.results)
 
 
 class Sessions:
@@ -71,6 +74,11 @@ class Sessions:
             return Standing.PAST
         # What a client has acknowledged it has given up on, so the session may skip ahead.
         return Standing.DUE if bundle.first in (expected, bundle.acknowledged) else Standing.EARLY
+
+    def next_number(self, bundle: Bundle) -> int:
+        record = self.clients.get(bundle.client)
+        session = record.sessions.get(bundle.session) if record else None
+        return session.next if session else 0
 
     def replies_to(self, bundle: Bundle) -> list[Reply]:
         record = self.clients.get(bundle.client)

@@ -53,8 +53,9 @@ class Callers:
         self._outbox.send(caller, position)
 
     def close(self, caller: Caller) -> None:
-        for table in (self._told, self._keys, self.watches.watchers):
+        for table in (self._told, self._keys):
             table.pop(caller, None)
+        self.watches.close(caller)
         self.replies.direct.discard(caller)
 
     def announce(self, position: Position, least_progress: int = 0) -> None:

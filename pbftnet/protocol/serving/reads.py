@@ -8,8 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from pbftnet.errors import ProtocolError
 from pbftnet.protocol.execution.executor import Executor
-from pbftnet.protocol.limits import MAX_BATCH_BUNDLES, Limits
+from pbftnet.protocol.execution.sessions import results_size
+from pbftnet.protocol.limits import KIB, MAX_BATCH_BUNDLES, MAX_RELAYED_QUERY_BYTES, Limits
 from pbftnet.protocol.outbox import Outbox
 from pbftnet.protocol.serving.replies import NO_MAC, vouchers_at
 from pbftnet.protocol.wire.bundles import Caller
@@ -25,7 +27,12 @@ from pbftnet.protocol.wire.messages import (
 _BYTES_A_CALL = 256
 """A call of `query` is counted as the work of this many bytes."""
 _TURN_S = 0.004
-_RELAYED_BYTES = 1024
+_LONG_TURN_S = 0.02
+"""Whoever took longer than this waits for as long."""
+_LARGE_QUERY_BYTES = 64 * KIB
+_RESTS_FOR_A_LARGE_QUERY = 20
+"""Its sender can make it slow to decode, whatever the application."""
+_HELD_ANSWER_BYTES = 16 * KIB
 _KEPT_RELAYS = 64
 
 
@@ -50,6 +57,10 @@ class _Line:
     size: int = 0
 
 
+def _may_be_relayed(query: Query) -> bool:
+    return len(query.body) <= MAX_RELAYED_QUERY_BYTES
+
+
 class Reads:
     def __init__(
         self,
@@ -67,6 +78,7 @@ class Reads:
         self._outbox = outbox
         self._stopwatch = stopwatch
         self.lines: dict[bytes | int, _Line] = {}
+        self._resting_until: dict[bytes | int, float] = {}
         self._unrelayed: list[tuple[Caller, Query]] = []
         self._relays: dict[int, _Group] = {}
         self._relayed = 0
@@ -82,11 +94,13 @@ class Reads:
         """One past its client's quota is dropped, and the client falls back to ordering it."""
         if not query.is_relayed:
             self._queue(caller[0], _Group([(caller, query)], vote_mark))
-        elif len(query.body) <= _RELAYED_BYTES and len(self._unrelayed) < MAX_BATCH_BUNDLES:
+        elif _may_be_relayed(query) and len(self._unrelayed) < MAX_BATCH_BUNDLES:
             self._unrelayed.append((caller, query))
 
     def on_relayed(self, sender: int, relayed: RelayedQueries, vote_mark: int) -> None:
         queries = [((client, session), query) for client, session, query in relayed.queries]
+        if not all(_may_be_relayed(query) for _, query in queries):
+            raise ProtocolError("a relayed query is past the size limit")
         if queries:
             self._queue(sender, _Group(queries, vote_mark, sender, relayed.number))
 
@@ -105,12 +119,18 @@ class Reads:
         executed, has_more = self._executor.system.sequence, False
         is_crowded = len(self.lines) >= 2 * self._limits.crowded_bundles
         for owner, line in list(self.lines.items()):
-            work, ends_at = 0, self._stopwatch() + _TURN_S
+            work, size, started = 0, line.size, self._stopwatch()
+            if started < self._resting_until.get(owner, 0.0):
+                continue
+            ends_at = started + _TURN_S
             while line.groups and executed >= min(line.groups[0].mark, vote_mark):
                 if work and (work >= self._limits.batch_bytes or self._stopwatch() > ends_at):
                     has_more = True
                     break
                 work += self._answer_one(line, is_crowded or line.queries >= 16)
+            if work and (spent_s := self._stopwatch() - started) > _LONG_TURN_S:
+                rests = _RESTS_FOR_A_LARGE_QUERY if size - line.size > _LARGE_QUERY_BYTES else 1
+                self._resting_until[owner] = started + (1 + rests) * spent_s
             if not line.groups:
                 del self.lines[owner]
         return has_more
@@ -138,17 +158,18 @@ class Reads:
         caller, query = group.queries[len(group.results)]
         line.queries -= 1
         line.size -= len(query.body)
-        results, work = None, len(query.body) + _BYTES_A_CALL * query.count
+        results, size = None, 0
         if caller in self._keys and executor.name_of(caller[0]) is not None:
             room = self._limits.session_reply_bytes
             results = executor.query(caller[0], query.body, query.count, room)
-            work += len(results.body)
+            size = results_size(results)
+        work = len(query.body) + _BYTES_A_CALL * query.count + size
         if group.relay is None:
             line.groups.popleft()
             if results is not None:
                 self._outbox.send(caller, Answer(query.id, executor.epoch, results, is_crowded))
             return work
-        if results is not None and len(results.body) > 16 * _RELAYED_BYTES:
+        if results is not None and size > _HELD_ANSWER_BYTES:
             # Too large to hold until the rest are ready. The client will ask everyone.
             if group.relay == self._id:
                 self._outbox.send(caller, Answer(query.id, executor.epoch, results))
