@@ -261,7 +261,7 @@ class Store:
         names, starts = [_snapshot_name(sequence) for sequence in stale], self._log.starts
         if self.snapshot is None:
             return names
-        while len(starts) > 1 and self._segments[starts[0]].last_sequence <= earlier:
+        while len(starts) > 1 and self._is_first_segment_spare(earlier):
             segment = self._segments.pop(starts[0])
             for key in segment.batches:
                 self._batches.pop(key, None)
@@ -269,6 +269,15 @@ class Store:
                 self._decisions.pop(sequence, None)
             names.append(segment_name(starts.pop(0)))
         return names
+
+    def _is_first_segment_spare(self, earlier_snapshot: int) -> bool:
+        """Snapshots that were asked for come early, and must not cost watchers their notices."""
+        first, *later = self._log.starts
+        if self._segments[first].last_sequence > earlier_snapshot:
+            return False
+        slots = sum(len(self._segments[start].decisions) for start in later)
+        size = later[-1] - later[0] + self._log.segment_bytes
+        return size + slots * self._limits.slot_weight_bytes >= self._limits.snapshot_after_bytes
 
 
 def _subject(record: LogRecord) -> object:

@@ -21,6 +21,8 @@ from tests.daemons.banks import Bank, reference
 from tests.daemons.commands import cli, succeed, until
 from tests.stored.committees import copy_committee
 
+SHORT_LOG = Limits(segment_bytes=1, snapshot_after_bytes=1)
+
 
 @pytest.fixture
 def bank(tmp_path, monkeypatch):
@@ -210,7 +212,7 @@ async def test_replay_covers_all_that_the_log_holds_after_backups(tmp_path, memb
         for number in (1, 2, 3):
             await pay_and_back_up(node, number)
         assert "Requests run: 3." in (await succeed("replay", "data/0")).out
-        monkeypatch.setattr(node.store, "_limits", Limits(segment_bytes=1))
+        monkeypatch.setattr(node.store, "_limits", SHORT_LOG)
         for number in (4, 5, 6):
             await pay_and_back_up(node, number)
         assert not node.store.has_decision(1)
@@ -224,7 +226,7 @@ async def test_a_running_node_s_folder_is_read_as_it_was_while_its_files_come_an
     config = pbftnet.found_committee(tmp_path, nodes=1, app=reference(Bank))
     folder = config.data_path(0)
     async with members(config, 0, app=Bank) as (node,):
-        monkeypatch.setattr(node.store, "_limits", Limits(segment_bytes=1))
+        monkeypatch.setattr(node.store, "_limits", SHORT_LOG)
         for number in range(12):
             await node.client.submit(number)
         await until(lambda: node.store.synced == node.store.appended)
