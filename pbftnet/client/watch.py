@@ -11,7 +11,8 @@ from pbftnet.errors import Compacted, OutcomeUnknown, PbftnetError
 from pbftnet.protocol.client.watch import WatchState
 from pbftnet.protocol.wire.values import decode_value, join_values
 
-LAST_CURSOR = 2**63 - 1
+LAST_CURSOR = 2**60
+"""The largest number that the wire carries."""
 
 
 class Notice(Struct, frozen=True):
