@@ -36,7 +36,9 @@ def state_problems(executor: Executor, applier: Applier, divergence: Divergence)
     elif needed is not None:
         yield (
             f"it waits for `pbftnet upgrade {versions[0]}`, and the others' snapshot after it: "
-            f"its state is of version {needed}, for which this code has no rules."
+            f"its state is of version {needed}, for which this code has no rules. Only a quorum "
+            f"that has them can make the switch: set `oldest_version = {needed}` and keep those "
+            "rules, or run the earlier code until then."
         )
     elif divergence.has_given_up:
         yield (

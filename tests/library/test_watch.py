@@ -9,6 +9,7 @@ from decimal import Decimal
 import pytest
 
 import pbftnet
+from pbftnet.client.watch import LAST_CURSOR
 from tests.daemons.commands import cli
 from tests.library.apps import until
 from tests.library.test_gateway import caller_of
@@ -82,10 +83,17 @@ async def test_a_watch_outlives_a_timeout_and_ends_when_closed_or_dropped():
         gc.collect()
         await until(lambda: node.report().gauges["watches"] == 0)
         waiting = asyncio.create_task(client.watch(since=1).take(), eager_start=True)
-        with pytest.raises(ValueError, match="cursor"):
-            client.watch(since="1")
+        for since in ("1", -1, 2**60 + 1):
+            with pytest.raises(ValueError, match="cursor"):
+                client.watch(since=since)
     with pytest.raises(pbftnet.PbftnetError, match="client is closed"):
         await waiting
+
+
+async def test_the_last_cursor_is_one_that_nodes_take():
+    async with pbftnet.LocalCluster(pbftnet.KeyValue, nodes=1) as cluster:
+        async with cluster.client.watch(since=LAST_CURSOR):
+            await until(lambda: cluster.nodes[0].report().gauges["watches"] == 1)
 
 
 async def test_a_key_that_is_not_admitted_is_told_so(cluster):
