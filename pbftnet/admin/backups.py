@@ -23,6 +23,7 @@ from pbftnet.history.past import Past, combine
 from pbftnet.history.replay import is_state_saved, last_state
 from pbftnet.keys import Key
 from pbftnet.node.daemon import load_application
+from pbftnet.storage.folder import has_history
 
 _SURVEY_S = 5.0
 
@@ -46,10 +47,12 @@ async def back_up_committee(path: Path, config: Config, timeout: float) -> None:
     ids = local_members(config)
     async with connect(config, config.node_key_path(ids[-1])) as client:
         found = await survey(client, min(timeout, _SURVEY_S))
-        if len(found.voters) < found.committee.quorum:
+        if sum(each.is_serving for each in found.voters.values()) < found.committee.quorum:
+            held = [each for each in map(config.data_path, ids) if each.is_dir()]
+            options = " ".join(f"--data {os.path.relpath(e)}" for e in held if has_history(e))
             raise PbftnetError(
-                f"there is no quorum: {found.obstacle}. To back up what a node holds, stop it and "
-                f"add --data {os.path.relpath(config.data_path(ids[0]))}."
+                f"there is no quorum: {found.obstacle}. To back up what nodes hold, stop them and "
+                f"add {options or '--data FOLDER'}."
             )
         with _explaining_os_errors():
             await fetch_backup(path, client, Key.load(config.node_key_path(ids[-1])), timeout)
@@ -103,7 +106,7 @@ def _with_its_app(past: Past, config_path: Path) -> Past:
 def _explaining_os_errors() -> Iterator[None]:
     try:
         yield
-    except BrokenPipeError:
+    except BrokenPipeError, PbftnetError:
         raise
     except OSError as error:
         # A draft's name means nothing to the user.

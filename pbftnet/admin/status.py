@@ -55,14 +55,20 @@ class CommitteeStatus:
             return f"{len(self.reports)} of {size} members answer, and {quorum} are needed"
         if len(voters) < quorum:
             return f"{len(voters)} of the members that answer can vote, and {quorum} are needed"
-        if (able := sum(each.has_state for each in voters.values())) < quorum:
-            return f"{able} of the members that can vote have a state, and {quorum} are needed"
+        if (able := sum(each.is_serving for each in voters.values())) < quorum:
+            return f"{able} of the members that can vote serve clients, and {quorum} are needed"
         linked = sum(len(voters.keys() & each.connected) + 1 >= quorum for each in voters.values())
         if linked < quorum:
             return "the members answer, but too few of them reach each other"
         if max(self._working_views().values(), default=0) < quorum:
             return "the members are changing view or epoch"
         return None
+
+    @property
+    def is_beyond_repair(self) -> bool:
+        """Whether so many members have lost their data that the rest can never replace them."""
+        lost = sum(report.role == "follower" for report in self.reports.values())
+        return len(self.committee.members) - lost < self.committee.quorum
 
     @property
     def clients(self) -> dict[str, bytes] | None:

@@ -67,13 +67,16 @@ def _outline(path: Path, store: Store, records: list[LogRecord]) -> Outline:
         elif isinstance(record, Doubt):
             doubt = record
     stable = {each.sequence: each for each in records if isinstance(each, StableCheckpoint)}
+    doubted_after = doubt.void_after if doubt.is_open else None
+    if saved and doubted_after is not None and saved.sequence > doubted_after:
+        saved = None
     return Outline(
         tuple(origins.values()),
         tuple(stable[sequence] for sequence in sorted(stable)),
         store.snapshot,
         None if floor and not store.has_decision(1) else store.initial_state,
         saved if saved and saved.sequence > floor else None,
-        doubt.is_open,
+        doubted_after,
     )
 
 

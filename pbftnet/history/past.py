@@ -25,8 +25,8 @@ class Outline(Wire):
     """The state before the first batch."""
     saved: Manifest | None = None
     """A state later than the certified one, which one node saved for itself."""
-    is_in_doubt: bool = False
-    """That node's state had been found to differ from others'."""
+    doubted_after: Count | None = None
+    """The sequence number after which that node's state was found to differ from others'."""
     app: str | None = None
     """The application as `module:Class`, if the committee file named it."""
     application: str = ""
@@ -147,7 +147,7 @@ def latest_votes(votes: Iterable[Undecided]) -> tuple[Undecided, ...]:
 
 def combine(pasts: Sequence[Past]) -> Past:
     """The furthest of several nodes' pasts, with what any of them had voted for beyond it."""
-    best = max(pasts, key=lambda past: (not past.outline.is_in_doubt, past.executed))
+    best = max(pasts, key=lambda past: (past.outline.doubted_after is None, past.executed))
     votes = []
     for past in pasts:
         if past.committee_id != best.committee_id:

@@ -49,6 +49,16 @@ class Replay:
         states = sum(map(self._take, self._past.steps(after=system.sequence)))
         return Reproduced(range(first, system.sequence + 1), system.index - index, states)
 
+    def run_believed(self) -> None:
+        """Like `run`, but what a node logged once its state had gone wrong is not compared."""
+        doubted_after = self._past.outline.doubted_after
+        for step in self._past.steps(after=self._executor.system.sequence):
+            certificate = step.decided.certificate
+            if doubted_after is None or certificate.sequence <= doubted_after:
+                self._take(step)
+            else:
+                self._execute(certificate, step.batch)
+
     def run_undecided(self, votes: list[Undecided]) -> None:
         for vote in votes:
             if vote.epoch != self._executor.epoch:
@@ -135,6 +145,6 @@ def last_state(past: Past, app: Application | None) -> tuple[Header, Iterator[by
         assert latest is not None
         return read_state(past.chunks(latest))
     replay = Replay(past, app, latest)
-    replay.run()
+    replay.run_believed()
     replay.run_undecided(past.pending)
     return replay.state()

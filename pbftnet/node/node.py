@@ -162,6 +162,7 @@ class Node:
             observers=status.observers,
             gauges=status.gauges | {"unsynced_bytes": self.store.unsynced_bytes},
             view_changes=tuple(self._view_changes),
+            is_serving=status.may_serve,
         )
 
     async def _start(self) -> None:

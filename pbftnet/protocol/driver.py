@@ -255,6 +255,7 @@ class Driver:
             proofs=replica.epochs.proofs_since(0),
             state_epoch=replica.executor.epoch,
             has_state=replica.executor.has_state and not replica.divergence.has_given_up,
+            may_serve=replica.may_serve,
             version=system.version,
             clients=membership.clients,
             observers=tuple((each, heights.get(each.id)) for each in membership.observers),

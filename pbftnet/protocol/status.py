@@ -28,6 +28,7 @@ class ReplicaStatus:
     """The checkpoints that ended earlier epochs."""
     state_epoch: int
     has_state: bool
+    may_serve: bool
     version: int
     clients: dict[bytes, str]
     observers: tuple[tuple[Member, int | None], ...]

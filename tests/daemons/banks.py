@@ -1,5 +1,7 @@
 """One application at several points of its life."""
 
+import time
+
 import pbftnet
 
 
@@ -43,6 +45,12 @@ class WithOnlyTheNew(WithBothVersions):
 class WithAnUndeclaredFee(Bank):
     def fee(self, context):
         return 1
+
+
+class Slow(Bank):
+    def fee(self, context):
+        time.sleep(0.3)
+        return 0
 
 
 def reference(application):

@@ -158,6 +158,7 @@ async def test_with_every_data_folder_gone_the_nodes_say_so_and_keep_still(confi
         assert all(node.report().view < 10 for node in nodes)
         status = await cli("status")
         assert status.code == 1 and "0 of the members that answer can vote" in status.out
+        assert "init NEW --from" in status.out
         await until(lambda: "lost its promises" in caplog.text)
 
 

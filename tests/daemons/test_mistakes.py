@@ -3,10 +3,13 @@
 import asyncio
 import shutil
 import socket
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 import pbftnet
 from pbftnet.config.file import write_config
+from pbftnet.p2p import DialError, Host, Stream
+from pbftnet.protocol.wire.messages import FORMER_REPLICA_PROTOCOL
 from pbftnet_bench.harness.workloads import TALLY
 from tests.daemons.commands import cli, run_daemon, until
 
@@ -57,6 +60,26 @@ async def test_a_daemon_that_differs_from_the_rest_stops_and_can_be_put_right(co
 
         async with members(config, 3) as (mended,):
             await until(lambda: mended.app.items == {"a": 1})
+
+
+async def test_nodes_of_two_wire_versions_refuse_each_other_and_say_why(config, members, caplog):
+    async with AsyncExitStack() as stack:
+        former = {}
+        for id in (0, 3):  # Node 1 dials the first, and is dialled by the second.
+            key = pbftnet.Key.load(config.node_key_path(id))
+            handlers = {FORMER_REPLICA_PROTOCOL: Stream.close}
+            former[id] = Host(key, allow=lambda _: True, handlers=handlers)
+            stack.push_async_callback(former[id].close)
+            await former[id].listen(config.nodes[id].address)
+        (node,) = await stack.enter_async_context(members(config, 1))
+        own = config.nodes[1]
+        with suppress(DialError):
+            await former[3].dial(own.address, own.public_key, FORMER_REPLICA_PROTOCOL)
+        await until(lambda: len(node.report().problems) == 2)
+        status = await cli("status", "--key", "client", "--timeout", 30)
+    assert status.out.count("another version of the wire") == 2
+    assert status.out.count("runs another release") == 2
+    assert caplog.text.count("Run one release on every node") == 2
 
 
 async def test_without_a_quorum_every_command_says_so(config, members):

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import re
+import shutil
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -104,7 +106,7 @@ async def test_code_with_only_the_new_version_takes_over_at_the_switch(config, m
     async with pbftnet.connect(config) as client:
         async with members(config, 0, 1, 2, 3, app=Bank) as nodes:
             assert await client.submit(1) == [1, 1]
-            await succeed("upgrade", 2)
+            assert "0, 1, 2, 3. No request runs until 3" in (await succeed("upgrade", 2)).out
             await until(lambda: all(node.report().problems for node in nodes))
             status = await cli("status", "--strict")
             assert status.code and "waits for newer code" in status.out
@@ -133,12 +135,27 @@ async def test_with_no_majority_every_node_says_so(site, members):
         await site.client.submit(1)
 
         async def all_say_so():
-            status = await cli("status", "--strict")
-            return status.code and status.out.count("its state differs") == 4
+            status = await cli("status")
+            return status.code == 1 and status.out.count("its state differs") == 4
 
         await until(all_say_so)
         status, reason = await fetch(config, 3, "/health")
         assert status == 503 and "differs from that of nodes 0, 1" in reason
+        assert (await cli("backup", "a.backup")).is_one_line_error(1, "no quorum", "--data data/3")
+        await site.nodes[3].stop()
+
+    # `replay` tells which side the intended code is on, and a wrong node's log still has the truth.
+    for id, code in ((0, 0), (3, 4)):
+        assert (await cli("replay", f"data/{id}", "--app", reference(Bank))).code == code
+    shown = await succeed("inspect", "data/3", "--app", reference(Bank))
+    assert (
+        "differed from others'" in shown.out
+        and '"payments": 1, "numbers": 1, "fees": 0' in shown.out
+    )
+    async with members(config, 0, 1, 2, 3, app=Bank):
+        await site.client.submit(2)
+        await until(site.is_whole)
+        assert await site.client.query(None) == {"payments": 2, "numbers": 3, "fees": 0}
 
 
 async def test_an_undeclared_change_cannot_rewrite_a_killed_node_s_history(site, members):
@@ -154,3 +171,31 @@ async def test_an_undeclared_change_cannot_rewrite_a_killed_node_s_history(site,
         await site.nodes[2].kill()
         with pytest.raises(pbftnet.PbftnetError, match="code 4: this code does not reproduce"):
             await site.start(banks.WithAnUndeclaredFee, 2)
+
+
+async def test_an_undeclared_change_after_a_clean_stop_leaves_the_past_as_it_was(config, members):
+    async with pbftnet.connect(config) as client:
+        async with members(config, 0, 1, 2, 3, app=Bank) as nodes:
+            for number in (1, 2):
+                await client.submit(number)
+            await until(lambda: all(node.app.payments == 2 for node in nodes))
+        async with members(config, 0, 1, 2, 3, app=banks.WithAnUndeclaredFee):
+            await client.submit(4)
+            assert await client.query(None) == {"payments": 3, "numbers": 7, "fees": 1}
+
+
+async def test_a_long_replay_tells_of_its_progress_and_ends_at_sigterm(tmp_path, members):
+    config, log = pbftnet.found_committee(tmp_path / "lone", nodes=1), tmp_path / "log"
+    async with members(config, 0, app=Bank) as (node,):
+        for number in range(200):
+            await node.client.submit(number)
+        await until(lambda: node.store.synced == node.store.appended)
+        killed = pbftnet.load_config(shutil.copytree(config.folder, tmp_path / "killed"))
+    async with Supervisor() as supervisor:
+        arguments = ("--app", reference(banks.Slow))
+        daemon = await supervisor.start_node(killed, 0, *arguments, cwd=ROOT, log=log)
+        await until(lambda: re.search(r"replaying its log: at \d+ of 200", log.read_text()))
+        assert await daemon.stop() == 0
+    assert "listens" not in log.read_text()
+    async with members(killed, 0, app=Bank) as (node,):
+        assert node.app.payments == 200

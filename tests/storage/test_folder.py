@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.records import Accepted
 from pbftnet.storage.folder import create_data_folder, open_data_folder
 from pbftnet.storage.store import Store
+from tests.daemons.commands import until
 from tests.storage.test_log import keep
 from tests.stored.committees import copy_committee
 
@@ -79,18 +81,23 @@ def test_any_change_to_any_byte_or_file_leaves_every_promise_or_is_refused(tmp_p
     assert len(refused) == 5  # The mark, the extent and three segments.
 
 
-async def test_a_lone_node_never_starts_with_less_than_it_acknowledged(tmp_path):
+@pytest.mark.parametrize("snapshots", [(), (1, 3), (4,)])
+async def test_a_lone_node_never_starts_with_less_than_it_acknowledged(tmp_path, snapshots):
     config = pbftnet.found_committee(tmp_path, nodes=1)
     async with pbftnet.serve(config, id=0, app=pbftnet.KeyValue()) as node:
         for number in range(5):
             await node.client.submit(["put", f"k{number}", number])
+            if number in snapshots:
+                sequence = await node.client.ask_for_snapshot(90)
+                await until(lambda s=sequence: node.report().gauges["snapshot_sequence"] == s)
     outcomes = set()
-    for name in each_change(config.data_path(0), step=61):
+    for name in each_change(config.data_path(0), step=127):
         try:
             async with pbftnet.serve(config, id=0, app=pbftnet.KeyValue()) as node:
                 assert (len(node.app.items), node.report().role) == (5, "primary"), name
             outcomes.add("harmless")
-        except pbftnet.StorageError:
+        except pbftnet.StorageError as error:
+            assert re.match("[a-z]+", name)[0] in str(error)
             outcomes.add("refused")
     assert outcomes == {"harmless", "refused"}
 

@@ -140,6 +140,5 @@ def _has_chain(folder: Path) -> bool:
 
 def _chain_account(folder: Path, id: int) -> str:
     """A chain key that the operator has put in place is used as it is."""
-
     path = member_key_path(folder_layout(folder), id)
     return unlock(path).address if path.exists() else create_key(path)

@@ -87,8 +87,8 @@ def describe(past: Past) -> str:
     text = f"It holds committee {past.committee_id.hex()[:8]} up to sequence number {past.executed}"
     if pending := past.pending:
         text += f", and undecided batches up to {pending[-1].sequence}"
-    if past.outline.is_in_doubt:
-        text += ". Its node's state differed from others', so prefer another node's"
+    if (doubted := past.outline.doubted_after) is not None:
+        text += f". Its node's state differed from others' after sequence number {doubted}"
     return f"{text}."
 
 

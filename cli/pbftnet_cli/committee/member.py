@@ -81,7 +81,18 @@ def upgrade(
 
     It takes effect once a quorum of operators have run this; each key in this folder counts.
     """
-    _approve(Change(version=version), config, timeout, as_json)
+    if _approve(Change(version=version), config, timeout, as_json) and not as_json:
+        print(_after_upgrade(_ask(config, None)[1], version))
+
+
+def _after_upgrade(found: CommitteeStatus, version: int) -> str:
+    waiting = [id for id, report in found.reports.items() if report.code_versions[1] < version]
+    text = f"Requests now run under version {version}."
+    if waiting:
+        text += f" Restart these nodes with code that has it: {', '.join(map(str, waiting))}."
+        if len(found.reports) - len(waiting) < found.committee.quorum:
+            text += f" No request runs until {found.committee.quorum} members have that code."
+    return text
 
 
 @app.command()
@@ -114,7 +125,7 @@ def replace(
     if not isinstance(new, Member):
         change = Change(add_client=new, remove_client=old)
     elif (id := _member_id(old)) is not None:
-        is_observer = _is_observer(id, config)
+        is_observer = _is_observer(id, config, successor=new)
         change = Change(add_observer=new, remove_observer=id) if is_observer else Change(new, id)
     else:
         raise ConfigError(f"{card} is a member's card, so name the member it replaces by its id.")
@@ -178,10 +189,13 @@ def _ask(path: Path, key: str | None) -> tuple[Config, CommitteeStatus]:
     return current_config(config, found), found
 
 
-def _is_observer(id: int, path: Path) -> bool:
+def _is_observer(id: int, path: Path, successor: Member | None = None) -> bool:
+    """Or was one, until `successor` took its place."""
     if id in pbftnet.load_config(path).committee.by_id:
         return False
-    return any(each.id == id for each in _ask(path, None)[0].observers)
+    current, _ = _ask(path, None)
+    is_listed = any(each.id == id or each == successor for each in current.observers)
+    return is_listed and id not in current.committee.by_id
 
 
 def _member_id(text: str) -> int | None:
@@ -191,7 +205,8 @@ def _member_id(text: str) -> int | None:
 
 def _approve(
     change: Change, path: Path, timeout: float, as_json: bool, is_running: bool = False
-) -> None:
+) -> bool:
+    """Returns whether the change is in force."""
     config = pbftnet.load_config(path)
     approval, current = asyncio.run(approve_change(config, change, timeout))
     if approval.done:
@@ -207,29 +222,21 @@ def _approve(
             + ("" if change.version else " After that, run `pbftnet member update`."),
         ]
     print(json.dumps(approval._asdict()) if as_json else "\n".join(filter(None, lines)))
+    return approval.done
 
 
 def _update(current: Config) -> str | None:
-    if not advance_config(current):
-        return None
-    return (
-        f"{current.path.name} now lists the members and clients of epoch {current.committee.epoch}."
-    )
+    return f"{current.path.name} has been brought up to date." if advance_config(current) else None
 
 
 def _next_steps(change: Change) -> list[str]:
     steps = []
-    if change.version is not None:
-        steps.append(
-            f"Requests now run under version {change.version}. A node whose code lacks it waits "
-            "until it is restarted with newer code; `pbftnet status` shows which do."
-        )
     for leaver in {change.remove, change.remove_observer} - {None}:
         steps.append(f"Stop node {leaver}. Its key counts for nothing now.")
     if (newcomer := change.add or change.add_observer) is not None:
         steps.append(
-            f"Start `pbftnet node --id {newcomer.id}` now, beside its keys/ and a file of this "
-            "epoch, which `pbftnet member export FILE` writes. It fetches the state by itself."
+            f"Start `pbftnet node --id {newcomer.id}` now, beside its keys/ and an up-to-date "
+            "committee file, which `pbftnet member export FILE` writes. It fetches the state."
         )
     if change.add_client is not None:
         steps.append(f"The client can connect now, with --key {change.add_client[0]}.")
@@ -237,7 +244,6 @@ def _next_steps(change: Change) -> list[str]:
 
 
 async def _fund(config: Config, member: Member) -> str | None:
-
     try:
         async with open_meta(config) as meta:
             await meta.check()

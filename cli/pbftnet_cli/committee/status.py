@@ -81,6 +81,7 @@ def _summarise(found: CommitteeStatus) -> Summary:
         "quorum": found.obstacle is None,
         "needed": committee.quorum,
         "obstacle": found.obstacle,
+        "beyond_repair": found.is_beyond_repair,
         "whole": found.is_whole,
         "problems": found.problems,
         "version": found.version or None,
@@ -179,6 +180,12 @@ def _notes(summary: Summary, config: Config) -> list[str]:
     version, nodes = summary["version"], [each for each in summary["nodes"] if each["reachable"]]
     if version and any(each["code_versions"] != (version, version) for each in nodes):
         notes.insert(0, f"The committee runs version {version} of its application.")
+    if summary["beyond_repair"]:
+        notes.append(
+            "Too many data folders are lost to replace a member. Stop every node, save the others' "
+            "with `pbftnet backup FILE --data FOLDER --data FOLDER`, and found a new committee "
+            "with `pbftnet init NEW --from FILE`."
+        )
     if (chain := summary["chain"]) and "error" in chain:
         notes.append(f"The chain's view is unknown: {chain['error']}")
     elif chain:

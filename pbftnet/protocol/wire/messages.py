@@ -426,6 +426,8 @@ class Report(Wire, tag=29):
     gauges: Annotated[dict[Name, Count], _A_FEW] = msgspec.field(default_factory=dict)
     view_changes: Annotated[tuple[tuple[Count, Count, Text], ...], _A_FEW] = ()
     """The last few since this node started: epoch, view and reason."""
+    is_serving: bool = True
+    """Whether it executes requests and answers them. If not, `problems` says why."""
 
 
 PeerMessage = (
