@@ -8,6 +8,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from pbftnet.p2p import Stream
+
 _ALONE_TIMEOUTS = 10
 _VISIT_S = 1.0
 _BETWEEN_VISITS_S = 5.0
@@ -23,6 +25,11 @@ class Strangers:
 
     def on_company(self, has_quorum: bool) -> None:
         self._alone_since = None if has_quorum else self._alone_since or time.monotonic()
+
+    @staticmethod
+    def on_visit(stream: Stream) -> None:
+        """One that has proved itself then dials again, and is taken for the member that it is."""
+        asyncio.get_running_loop().call_later(_VISIT_S, stream.close)
 
     def allow(self, public_key: bytes) -> bool:
         now = time.monotonic()

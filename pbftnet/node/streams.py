@@ -121,6 +121,7 @@ class Streams:
         elif self._driver.admits(stream.peer):
             stream.close()
         else:
+            self._strangers.on_visit(stream)
             stream.start(self._guarded(self._from_stranger), lambda: None)
 
     def _from_stranger(self, data: bytes, _: float) -> None:
@@ -138,6 +139,8 @@ class Streams:
         driver = self._driver
 
         def handle(data: bytes, now: float) -> None:
+            if self._shares.peers.defers(stream, data):
+                return
             try:
                 message = m.decode_peer_message(data)
                 if self.peers.get(id) is not stream:
@@ -198,6 +201,14 @@ class Streams:
             return
 
         def handle(data: bytes, now: float) -> None:
+            if not self._shares.clients.defers(stream, data):
+                owed_bytes = 0
+                try:
+                    owed_bytes = take(data)
+                finally:
+                    self._shares.charge_client(stream, now, owed_bytes)
+
+        def take(data: bytes) -> int:
             nonlocal caller
             message, owed_bytes = m.decode_from_client(data), 0
             if isinstance(message, m.Open):
@@ -217,7 +228,7 @@ class Streams:
                 owed_bytes = MIB
             else:
                 owed_bytes = driver.from_client(caller, message)
-            self._shares.charge_client(stream, now, owed_bytes)
+            return owed_bytes
 
         def on_close() -> None:
             if caller is not None and self._callers.get(caller) is stream:

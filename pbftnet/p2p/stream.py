@@ -88,6 +88,12 @@ class Stream:
         """Deliver nothing more. The peer can send up to a window, and then has to wait."""
         self._paused, self._delivering = True, False
 
+    def put_back(self, message: bytes) -> None:
+        """Pause, and begin with this message, which is being delivered, when reading resumes."""
+        self.pause_reading()
+        self._undelivered.appendleft(message)
+        self._account()
+
     def resume_reading(self) -> None:
         if self._paused:
             self._paused = False
@@ -154,6 +160,8 @@ class Stream:
 
     def _account(self) -> None:
         held = len(self._unread) + self._reader.held + self._channel.backlog
+        # Only the first can be larger than one read.
+        held += len(self._undelivered[0]) if self._undelivered else 0
         growth, self._held = held - self._held, held
         self._allowance.held += growth
         if growth > 0 and self._allowance.held > MAX_HELD_BYTES_PER_KEY:
