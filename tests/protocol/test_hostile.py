@@ -172,3 +172,19 @@ def test_a_crowd_of_one_key_s_watches_takes_one_share_of_a_turn():
         output = cluster[1].driver.take_output(cluster[1].now)
         served += [message for _, message in output.messages if isinstance(message, m.Notices)]
     assert len(served) == 16_001
+
+
+def test_a_member_cannot_wipe_out_notices_by_asking_for_snapshots():
+    cluster = Simulation(snapshot_after_bytes=100_000)
+    commit(cluster, *range(20))
+    for number in range(4):
+        signer = cheap_signer("node-3")
+        asking = Bundle(
+            signer.public_key, bytes(16), number, 1, 0, 0, Mode.SNAPSHOT, {}, None, NOTHING
+        )
+        hand(cluster, [0], asking.signed(cluster.committee.id, signer))
+        cluster.run_for(0.2)
+    assert cluster[1].status.gauges["snapshot_sequence"] == 24
+    watching = cluster.client().watch(since=0)
+    cluster.run_until_quiet()
+    assert len(watching.received) == 20
