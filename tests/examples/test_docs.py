@@ -1,5 +1,6 @@
 """The README and the library's pages do what they show."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -18,6 +19,13 @@ from tests.examples.pages import PAGES, ROOT, blocks, save_tutorial_programs
 async def test_the_program_runs(page, printed):
     [program] = blocks(page, "python")
     assert await run_process(sys.executable, "-c", program) == (0, printed, "")
+
+
+async def test_the_guide_s_application_passes_the_tests_that_it_shows():
+    bank, *_, unit_test, cluster_test = blocks("library.md", "python")
+    program = bank + unit_test + cluster_test
+    code = compile(program, "library.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    await eval(code, {"pbftnet": pbftnet})
 
 
 async def test_the_library_tutorial_prints_what_it_shows(tmp_path):

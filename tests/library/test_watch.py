@@ -91,9 +91,11 @@ async def test_a_watch_outlives_a_timeout_and_ends_when_closed_or_dropped():
 
 
 async def test_the_last_cursor_is_one_that_nodes_take():
-    async with pbftnet.LocalCluster(pbftnet.KeyValue, nodes=1) as cluster:
-        async with cluster.client.watch(since=LAST_CURSOR):
-            await until(lambda: cluster.nodes[0].report().gauges["watches"] == 1)
+    async with (
+        pbftnet.LocalCluster(pbftnet.KeyValue, nodes=1) as cluster,
+        cluster.client.watch(since=LAST_CURSOR),
+    ):
+        await until(lambda: cluster.nodes[0].report().gauges["watches"] == 1)
 
 
 async def test_a_key_that_is_not_admitted_is_told_so(cluster):
