@@ -10,13 +10,12 @@ from aiohttp import hdrs, web
 
 from pbftnet.errors import ConfigError
 from pbftnet.files import write_atomically
+from pbftnet.http_gateway.loopback import check_host
 
 log = logging.getLogger("pbftnet.gateway")
 
 _LONGEST_TOKEN = 1024
 _TOKEN = re.compile(rb"(?:\xef\xbb\xbf)?\s*([!-~]{1,%d})\s*" % _LONGEST_TOKEN)
-# With any port, since a tunnel may forward another.
-_LOOPBACK = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::\d+)?", re.IGNORECASE)
 
 
 def load_token(path: Path) -> str:
@@ -42,10 +41,8 @@ def load_token(path: Path) -> str:
 
 
 def check_site(request: web.BaseRequest) -> None:
-    """A browser names the calling page in Origin, and a name that was rebound to us in Host."""
-    host = request.headers.get(hdrs.HOST, "localhost")
-    if not _LOOPBACK.fullmatch(host):
-        raise web.HTTPForbidden(text="address the gateway as 127.0.0.1 or localhost")
+    """A browser names the calling page in Origin."""
+    check_host(request, "gateway")
     if hdrs.ORIGIN in request.headers:
         raise web.HTTPForbidden(text="web pages may not call the gateway; call it from a server")
 

@@ -1,6 +1,5 @@
 """The gateway's routes, and the status that each error gets."""
 
-import errno
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
@@ -16,8 +15,7 @@ from pbftnet.client.futures import NotAdmitted
 from pbftnet.client.json_values import MAX_JSON_BYTES, from_json, notice_to_json, to_json
 from pbftnet.client.watch import check_cursor
 from pbftnet.http_gateway.access import check_site, check_token
-
-HOST = "127.0.0.1"
+from pbftnet.http_gateway.loopback import listen
 
 _DESCRIPTION_PATH = "/openapi.json"
 _JSON = "application/json"
@@ -55,18 +53,8 @@ async def serve_gateway(client: Client, token: str, port: int) -> AsyncIterator[
         handler_cancellation=True,  # A call whose caller has gone is dropped, if still unsent.
     )
     runner = web.ServerRunner(server, shutdown_timeout=_STOP_GRACE_S)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, HOST, port, backlog=1024).start()
-        except OSError as error:
-            cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
-            raise errors.ConfigError(
-                f"the gateway cannot listen on port {port}: {cause}. Give another --port."
-            ) from None
-        yield runner.addresses[0][1]
-    finally:
-        await runner.cleanup()
+    async with listen(runner, port, "gateway") as port:
+        yield port
 
 
 class _Routes:

@@ -10,7 +10,8 @@ import uvloop
 
 import pbftnet
 from pbftnet.http_gateway.access import load_token
-from pbftnet.http_gateway.server import HOST, serve_gateway
+from pbftnet.http_gateway.loopback import HOST
+from pbftnet.http_gateway.server import serve_gateway
 from pbftnet.signals import until_signalled
 from pbftnet_cli.logs import Level, start_logging
 from pbftnet_cli.options import DEFAULT_CONFIG, ClientKeyOption, ConfigOption
