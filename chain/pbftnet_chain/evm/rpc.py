@@ -11,7 +11,7 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -36,6 +36,8 @@ BLOCK_UNKNOWN = re.compile(
     r"(header|block)\b[^.]{0,30}not found|unknown block|BlockOutOfRange|beyond .*head|future block",
     re.IGNORECASE,
 )
+SHORTEST_KEY = 6
+"""A shorter part of a URL's path or query is a word, such as `v3`."""
 LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
@@ -57,6 +59,7 @@ class Rpc(AsyncBaseProvider):
         self._session = session
         self._url = url
         self._proxy = _proxy_for(url)
+        self._secrets = _secrets_in(url)
         self.host = _host(url)
         """The URL without any secret in it."""
 
@@ -83,7 +86,7 @@ class Rpc(AsyncBaseProvider):
         response, reply = await self._post(method, params)
         status, asked = response.status, response.headers.get("Retry-After", "")
         # Some providers send JSON-RPC errors under an HTTP error's status.
-        failure = _explain(method, reply["error"]) if reply.get("error") else None
+        failure = _explain(method, reply["error"], self._secrets) if reply.get("error") else None
         if isinstance(failure, Reverted):
             raise failure
         if status == HTTPStatus.TOO_MANY_REQUESTS or RATE_LIMITED.search(str(failure)):
@@ -164,9 +167,13 @@ def revert_reason(data: str) -> str:
     return ""
 
 
-def _explain(method: str, error: Any) -> Reverted | RpcError:
+def _explain(method: str, error: Any, secrets: Sequence[str]) -> Reverted | RpcError:
     fields = error if isinstance(error, dict) else {"message": error}
-    message, data = str(fields.get("message", ""))[:300], str(fields.get("data", ""))
+    message, data = str(fields.get("message", "")), str(fields.get("data", ""))
+    # A provider that refuses a key may quote it.
+    for secret in secrets:
+        message = message.replace(secret, "…")
+    message = message[:300]
     if reason := revert_reason(data):
         return Reverted(reason)
     if fields.get("code") == 3 or "revert" in f"{message} {data}".lower():
@@ -182,6 +189,14 @@ def _proxy_for(url: str) -> str | None:
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     # A proxy on another host would reach its own loopback, and not this one's devnet.
     return None if _is_loopback(url) and not _is_loopback(proxy) else proxy
+
+
+def _secrets_in(url: str) -> list[str]:
+    """Longest first, both as written and decoded."""
+    parts = urlsplit(url)
+    words = [parts.username or "", *re.split(r"[/&=]", f"{parts.path}/{parts.query}")]
+    found = [word for word in words if len(word) >= SHORTEST_KEY] + [parts.password or ""]
+    return sorted({*found, *map(unquote, found)} - {""}, key=len, reverse=True)
 
 
 def _host(url: str) -> str:
