@@ -3,13 +3,15 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pbftnet import Config
 from pbftnet_bench.demo.deployment import Deployment, open_deployment
 from pbftnet_chain import Task
 from pbftnet_learner.model_reader import ModelReader
@@ -19,6 +21,7 @@ from pbftnet_learner.watching import Watch, watch_task
 lazy from pbftnet_bench.demo.trainers import DemoTrainers
 
 Tell = Callable[[str], object]
+Onlooker = Callable[[Config], AbstractAsyncContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,20 @@ class DemoSettings:
     output: Path
 
 
-async def run_demo(settings: DemoSettings, tell: Tell) -> dict[str, Any]:
+@asynccontextmanager
+async def run_demo(
+    settings: DemoSettings, tell: Tell, onlooker: Onlooker = nullcontext
+) -> AsyncIterator[dict[str, Any]]:
+    """Gives the result. The chain, the nodes and `onlooker` run on until the block ends."""
     builtin_rule(settings.rule)
     started, loop = time.monotonic(), asyncio.get_running_loop()
     with ThreadPoolExecutor(os.cpu_count(), "pbftnet-demo") as worker:
         # torch loads while the chain and the nodes start.
         loading = loop.run_in_executor(worker, _load_users, settings)
-        async with open_deployment(settings.output, tell) as deployment:
+        async with (
+            open_deployment(settings.output, tell) as deployment,
+            onlooker(deployment.config),
+        ):
             users = await loading
             task = await deployment.publish(
                 users.weights,
@@ -60,24 +70,24 @@ async def run_demo(settings: DemoSettings, tell: Tell) -> dict[str, Any]:
             reputations = await _final_reputations(deployment, task, users)
             funds, seen = await task.funds(), await deployment.meta.view()
             model = (await task.status()).plain_model
-        plot = settings.output / "demo.png"
-        await loop.run_in_executor(worker, users.plot, settings.rule, plot)
-    return (
-        users.rates()
-        | reputations
-        | {
-            "chain_view": seen.view,
-            "killed_node": killing.result(),
-            "primary": seen.primary.id,
-            "rounds": len(users.rounds),
-            "paid": funds.paid,
-            "unclaimed": funds.claimable,
-            "claimed": training.result(),
-            "model": model,
-            "plot": str(plot),
-            "seconds": round(time.monotonic() - started, 1),
-        }
-    )
+            plot = settings.output / "demo.png"
+            await loop.run_in_executor(worker, users.plot, settings.rule, plot)
+            yield (
+                users.rates()
+                | reputations
+                | {
+                    "chain_view": seen.view,
+                    "killed_node": killing.result(),
+                    "primary": seen.primary.id,
+                    "rounds": len(users.rounds),
+                    "paid": funds.paid,
+                    "unclaimed": funds.claimable,
+                    "claimed": training.result(),
+                    "model": model,
+                    "plot": str(plot),
+                    "seconds": round(time.monotonic() - started, 1),
+                }
+            )
 
 
 def _load_users(settings: DemoSettings) -> DemoTrainers:

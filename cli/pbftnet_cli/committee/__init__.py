@@ -8,6 +8,7 @@ COMMANDS = {
     "node": Command("node:node", "Run one node."),
     "up": Command("node:up", "Run every node of this folder, until Ctrl-C."),
     "status": Command("status:status", "Show who leads, who lags and who is unreachable."),
+    "dashboard": Command("dashboard:dashboard", "Show the committee and its tasks in a browser."),
     "member": Command("member:app", "Change the members or clients of a running committee."),
     "upgrade": Command("member:upgrade", "Switch the committee to a new version of its rules."),
     "backup": Command("history:backup", "Save the committee's state in one file."),

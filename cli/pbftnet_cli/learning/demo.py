@@ -2,14 +2,19 @@
 
 import asyncio
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from pbftnet import Config
+from pbftnet.signals import until_signalled
 from pbftnet_bench.demo.run import DemoSettings, run_demo
 from pbftnet_cli.chain.options import report
 from pbftnet_cli.options import JsonOption
+lazy from pbftnet_cli.dashboard.server import serve_dashboard
 
 
 def demo(
@@ -21,6 +26,12 @@ def demo(
     rounds: Annotated[int, typer.Option(min=1, max=10_000)] = 12,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
     output: Annotated[Path, typer.Option(help="For the plot and the logs.")] = Path("pbftnet-demo"),
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Show it in a browser, and stay until Ctrl-C.")
+    ] = False,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The dashboard's; 0 takes a free one.")
+    ] = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Train with 20 users, 6 of them attackers, on a local chain and four nodes.
@@ -32,7 +43,28 @@ def demo(
     def tell(line: str) -> None:
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    result = asyncio.run(run_demo(DemoSettings(dataset, model, rule, rounds, seed, output), tell))
+    @asynccontextmanager
+    async def show(config: Config) -> AsyncIterator[None]:
+        async with serve_dashboard(config, port) as url:
+            tell(f"The dashboard is at {url}")
+            yield
+
+    async def run() -> None:
+        settings = DemoSettings(dataset, model, rule, rounds, seed, output)
+        async with run_demo(settings, tell, show if dashboard else nullcontext) as result:
+            _report(result, as_json)
+            if dashboard:
+                sys.stdout.flush()
+                await until_signalled(stay())
+
+    async def stay() -> None:
+        tell("The demo is over. Its nodes and the dashboard run on until Ctrl-C.")
+        await asyncio.Event().wait()
+
+    asyncio.run(run())
+
+
+def _report(result: dict[str, Any], as_json: bool) -> None:
     winners = sum(wei > 0 for wei in result["claimed"].values())
     report(
         as_json,
