@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pbftnet_chain import Funds, RoundState, Task, format_amount
-from pbftnet_cli.learning.task import describe
 from pbftnet_learner import Outcome, RoundReport
 
 STRIP_ROUNDS = 20
@@ -30,7 +29,12 @@ def describe_task(record: TaskRecord, round: int | None) -> dict[str, Any]:
     return {
         "publisher": task.publisher,
         "rule": task.settings.rule,
-        "status": describe(task, state),
+        "status": {
+            "phase": state.phase.name.lower(),
+            "round": state.round,
+            "last_round": state.last_round,
+            "uploads": state.upload_count,
+        },
         "budget": format_amount(task.settings.budget),
         "paid": format_amount(record.funds.paid + record.funds.claimable),
         "store_error": record.store_error,

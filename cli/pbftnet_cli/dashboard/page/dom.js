@@ -64,5 +64,3 @@ export const { format: signed } = new Intl.NumberFormat("en", {
 });
 
 export const measured = (value) => String(Number(value.toPrecision(4)));
-
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);

@@ -1,9 +1,7 @@
 // The tasks' section: a card for each, which is read only while it is unfolded.
 
 import { Chart } from "./charts.js";
-import {
-  account, badge, byId, figure, h, muted, notice, sentence, show, signed, table,
-} from "./dom.js";
+import { account, badge, byId, figure, h, muted, notice, show, signed, table } from "./dom.js";
 
 const MOST_UNFOLDED = 5;
 const COLUMNS = ["Trainer", "Scores by round", "Score", "Result", "Earned", "Reputation"];
@@ -119,8 +117,18 @@ class TaskCard {
   }
 }
 
+function progress({ phase, round, last_round: last, uploads }) {
+  if (phase === "ended") return `Ended after ${last} round${last === 1 ? "" : "s"}`;
+  const doing = {
+    waiting: "waits for trainers",
+    uploading: `takes uploads, and has ${uploads}`,
+    closed: "is being settled",
+  };
+  return [`Round ${round} of ${last} `, muted(doing[phase])];
+}
+
 const figures = ({ status, publisher, rule, budget, paid }) => [
-  figure("Progress", sentence(status)),
+  figure("Progress", progress(status)),
   figure("Publisher", account(publisher)),
   figure("Rule", rule),
   figure("Budget for a round", budget),
