@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import pbftnet
 from pbftnet.admin.bootstrap import free_addresses
 from pbftnet.local.supervisor import COMMAND, Supervisor
 from pbftnet_cli.main import COMMANDS
