@@ -42,11 +42,13 @@ def load_node_key(config: Config, id: int) -> Key:
 def check_application(app: Application) -> None:
     if not isinstance(app, Application):
         raise ConfigError(f"app must be an instance of a pbftnet.Application subclass, not {app!r}")
-    declared = (app.version, 1 if app.oldest_version is None else app.oldest_version)
+    kind = type(app)
+    declared = (kind.version, 1 if kind.oldest_version is None else kind.oldest_version)
     if not all(type(each) is int and 0 < each < 2**31 for each in declared) or not versions_of(app):
         raise ConfigError(
-            f"{type(app).__name__}.version and oldest_version must be whole numbers from 1 up, "
-            "with oldest_version no higher than version."
+            f"{kind.__name__}.version and oldest_version must be whole numbers from 1 up, "
+            "with oldest_version no higher than version. They number the application's rules, so "
+            "give a class attribute that means something else another name."
         )
     # Otherwise a state that is not a value would stop every node at its first snapshot.
     next(application_pieces(app)[1], None)

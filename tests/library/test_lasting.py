@@ -128,3 +128,23 @@ async def test_a_locked_database_stops_the_node_and_the_request_runs_once_it_is_
             await cluster.stop(0)
         await cluster.start(0)  # It runs both requests again, but not on top of the 40.
         assert await call == 56
+
+
+async def test_a_state_may_have_an_attribute_named_version():
+    class Document(pbftnet.Application):
+        def __init__(self):
+            self.version = 0
+
+        def execute(self, request, context):
+            self.version += 5
+            return context.version
+
+        def snapshot(self):
+            return self.version
+
+        def restore(self, state):
+            self.version = state
+
+    async with pbftnet.LocalCluster(Document, nodes=1) as cluster:
+        assert [await cluster.client.submit(None) for _ in range(2)] == [1, 1]
+        assert cluster.nodes[0].report().code_versions == (1, 1)

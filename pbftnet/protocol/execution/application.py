@@ -123,8 +123,9 @@ class Application(ABC):
 
 
 def versions_of(app: Application) -> range:
-    """The versions whose rules this code has."""
-    return range(app.version if app.oldest_version is None else app.oldest_version, app.version + 1)
+    """The versions whose rules this code has. An instance's `version` may be part of its state."""
+    oldest, newest = type(app).oldest_version, type(app).version
+    return range(newest if oldest is None else oldest, newest + 1)
 
 
 def overrides(app: Application, method: str) -> bool:

@@ -133,7 +133,7 @@ class Executor:
             system.index,
             system.timestamp_ms / 1000,
             system.membership.committee,
-            system.version or self.app.version,
+            system.version or self.versions[-1],
             _NO_NOTICES,
         )
         invoker, query = self._invokers[first_format], self.app.query
