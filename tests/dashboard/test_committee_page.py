@@ -8,6 +8,7 @@ import pytest
 from playwright.async_api import expect
 
 import pbftnet
+from pbftnet.admin.bootstrap import free_addresses
 from pbftnet.key_value import KeyValue
 from pbftnet_cli.dashboard.server import serve_dashboard
 from tests.dashboard.browser import MARKUP, cell, check_markup_is_text_and_fits_a_phone, figure
@@ -26,7 +27,9 @@ async def keep_writing(client):
 
 
 async def test_it_follows_a_committee_through_failures_and_its_own_servers(cluster, page):
-    async with serve_dashboard(cluster.config, 0) as url:
+    # Not port 0: an outgoing connection could take that one while the server is down.
+    port = int(free_addresses(1)[0].rpartition("/")[2])
+    async with serve_dashboard(cluster.config, port) as url:
         await page.goto(url)
         await expect(figure(page, "State")).to_have_text("Healthy")
         await expect(page.locator("#chain")).to_be_hidden()
@@ -54,7 +57,7 @@ async def test_it_follows_a_committee_through_failures_and_its_own_servers(clust
     await expect(page.get_by_role("alert")).to_contain_text("server is unreachable")
     for id in range(4):
         await cluster.start(id)
-    async with serve_dashboard(cluster.config, int(url.rpartition(":")[2])):
+    async with serve_dashboard(cluster.config, port):
         await expect(page.get_by_role("alert")).to_be_empty()
         await expect(figure(page, "Answering")).to_contain_text("4 of 4")
 
