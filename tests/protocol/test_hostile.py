@@ -9,7 +9,7 @@ from pbftnet.protocol.wire.bundles import Bundle, Mode
 from pbftnet.protocol.wire.encoding import encode
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.world import cheap_signer
-from tests.protocol.stories import commit, inject, mute, parts, record, views
+from tests.protocol.stories import Scripted, commit, inject, mute, parts, record, views
 
 BACKUPS = (1, 2, 3)
 NOTHING = b"\x91\xc0"
@@ -188,3 +188,19 @@ def test_a_member_cannot_wipe_out_notices_by_asking_for_snapshots():
     watching = cluster.client().watch(since=0)
     cluster.run_until_quiet()
     assert len(watching.received) == 20
+
+
+def test_a_liar_and_a_laggard_cannot_make_a_watch_from_now_on_begin_in_the_past():
+    def claim_no_notices(me, to, message):
+        return [m.Notices(message.id, 0, 0, [], []) if isinstance(message, m.Notices) else message]
+
+    cluster = Simulation()
+    cluster.network.drop(senders={0, 1, 3}, to={2})
+    commit(cluster, *range(10))
+    cluster.corrupt(3, Scripted(claim_no_notices))
+    cluster.network.drop(m.Notices, senders={1})
+    watching = cluster.client().watch(since=None)
+    cluster.run_for(0.2)
+    cluster.network.heal()
+    cluster.run_until(lambda: watching.since is not None, within_s=3)
+    assert watching.since == 10

@@ -37,7 +37,8 @@ class WatchState:
         self.is_compacted = False
         self._limits = limits
         self._sources: dict[int, _Source] = {}
-        self._heads: dict[int, int] = {}
+        self._heads: dict[int, tuple[int, int]] = {}
+        """Each member's last cursor when it was first asked, and the latest that it has told of."""
         self._confirmed: list[tuple[int, bytes]] = []
         self._confirmed_bytes = 0
         self._stuck_since: float | None = None
@@ -84,7 +85,7 @@ class WatchState:
         if source is None:
             return False
         if self.position is None:
-            return self._on_head(member, notices.after, committee)
+            return self._on_head(member, notices, committee)
         source.received_bytes += notices.size
         if notices.is_compacted:
             source.is_compacted = notices.after >= self.position
@@ -114,12 +115,19 @@ class WatchState:
         self.is_compacted = is_overdue or claims >= len(committee.members) - committee.f
         return self.is_compacted
 
-    def _on_head(self, member: int, head: int, committee: Committee) -> bool:
-        """The (f+1)th highest is one that an honest member has reached, so nothing is skipped."""
-        self._heads.setdefault(member, head)
+    def _on_head(self, member: int, notices: Notices, committee: Committee) -> bool:
+        """The present is a cursor that a quorum had not passed, and that f+1 members have reached.
+
+        So faulty members can move it neither into the past nor into the future.
+        """
+        first, latest = self._heads.get(member, (notices.after, 0))
+        self._heads[member] = first, max(latest, notices.upto)
         if len(self._heads) < committee.quorum:
             return False
-        self.position = sorted(self._heads.values(), reverse=True)[committee.f]
+        present = sorted(first for first, _ in self._heads.values())[committee.quorum - 1]
+        if sum(latest >= present for _, latest in self._heads.values()) <= committee.f:
+            return False
+        self.position = present
         self._sources.clear()
         return True
 
