@@ -77,6 +77,10 @@ def _check_liveness(found: CommitteeStatus, change: Change) -> None:
     if len(voters) < committee.quorum:
         cause = next((f" ({each.rstrip('.')})" for each in found.causes.values()), "")
         raise Refused(f"there is no quorum: {found.obstacle}{cause}. See `pbftnet status`.")
+    idle = [each for each in voters.values() if not each.is_serving]
+    if len(voters) - len(idle) < committee.quorum:
+        cause = next((f" Node {each.id}: {each.problems[0]}" for each in idle if each.problems), "")
+        raise Refused(f"there is no quorum: {found.obstacle}.{cause}")
     if not change.changes_members:
         return
     successor = change.successor(committee)

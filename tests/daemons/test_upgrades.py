@@ -106,6 +106,11 @@ async def test_code_with_only_the_new_version_takes_over_at_the_switch(config, m
     async with pbftnet.connect(config) as client:
         async with members(config, 0, 1, 2, 3, app=Bank) as nodes:
             assert await client.submit(1) == [1, 1]
+            await until(lambda: all(node.executed for node in nodes))
+        async with members(config, 0, 1, 2, 3, app=banks.WithOnlyTheNew):
+            too_early = await cli("upgrade", 2)
+            assert too_early.is_one_line_error(1, "no quorum", "oldest_version = 1")
+        async with members(config, 0, 1, 2, 3, app=Bank) as nodes:
             assert "0, 1, 2, 3. No request runs until 3" in (await succeed("upgrade", 2)).out
             await until(lambda: all(node.report().problems for node in nodes))
             status = await cli("status", "--strict")
