@@ -13,6 +13,7 @@ import uvloop
 
 from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire.messages import CertifiedSnapshot, Chunk, Decisions
+from pbftnet.signals import interrupt_on_termination
 from pbftnet_bench.harness.cluster import Cluster
 from pbftnet_bench.harness.faulty_node import filtered_counter
 from pbftnet_bench.harness.load.recorder import Recorder
@@ -179,4 +180,5 @@ def _conclude(
 
 
 if __name__ == "__main__":
+    interrupt_on_termination()
     app()

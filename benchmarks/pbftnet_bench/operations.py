@@ -21,6 +21,7 @@ from pbftnet.admin.reconfigure import approve_change
 from pbftnet.admin.status import CommitteeStatus, survey
 from pbftnet.config.file import advance_config
 from pbftnet.local.supervisor import COMMAND, Child, Supervisor
+from pbftnet.signals import interrupt_on_termination
 from pbftnet_bench.harness.audit import agree, compare
 from pbftnet_bench.harness.cluster import temporary_folder
 from pbftnet_bench.harness.load.loops import Load
@@ -232,6 +233,7 @@ def main(
 
 
 if __name__ == "__main__":
+    interrupt_on_termination()
     command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     command.command()(main)
     command()

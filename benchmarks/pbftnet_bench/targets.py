@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import pbftnet
+from pbftnet.signals import interrupt_on_termination
 from pbftnet_bench.harness.faults import FAULTS, WAN_DELAY_S
 from pbftnet_bench.harness.raft_peer import run_pysyncobj
 from pbftnet_bench.harness.results import PEAK_P99_MS, Result
@@ -63,7 +64,7 @@ RUNS: dict[str, Settings] = {
     "wan-peak": Settings(faults=("wan",), inflight=6000, duration=4),
     "keys-thousand": Settings(keys=1000, inflight=2048),
     # Long enough to take in its share of the snapshots, which come seldom with a large state.
-    "keys-million": Settings(keys=1_000_000, inflight=2048, duration=30),
+    "keys-million": Settings(keys=1_000_000, inflight=2048, duration=60),
     "n31": Settings(nodes=31, clients=1, inflight=1024, duration=4),
     "minute": Settings(duration=60),
     "stingy-minute": Settings(duration=60, faults=("stingy-primary@0.1",)),
@@ -245,4 +246,5 @@ def _in_brief(result: Result) -> str:
 
 
 if __name__ == "__main__":
+    interrupt_on_termination()
     typer.run(main)

@@ -1,15 +1,17 @@
 """A greedy client, as a process of its own. It loads the nodes from SIGUSR1 to SIGTERM."""
 
 import asyncio
+import math
 import signal
 import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import msgspec
 import uvloop
 
 import pbftnet
+from pbftnet.signals import until_signalled
 from pbftnet_bench.harness.cluster import FLOODER
 from pbftnet_bench.harness.load.loops import Load
 from pbftnet_bench.harness.settings import Settings, most_waiting, plan_traffic
@@ -21,9 +23,10 @@ _SPARE_S = 10.0
 
 async def flood(config: str, settings: Settings, report: Path) -> None:
     """Creates `report` once it is ready for SIGUSR1, and fills it in at the end."""
-    traffic, started, stopped = plan_traffic(settings), asyncio.Event(), asyncio.Event()
+    traffic, started = plan_traffic(settings), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, started.set)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    # The load is not cancelled, since its last calls must end for the audit.
+    stopped = asyncio.create_task(until_signalled(asyncio.sleep(math.inf)), eager_start=True)
     async with AsyncExitStack() as stack:
         clients = [
             await stack.enter_async_context(pbftnet.connect(config, FLOODER))
@@ -34,8 +37,7 @@ async def flood(config: str, settings: Settings, report: Path) -> None:
         report.touch()
         await started.wait()
         async with load.closed_loop(min(INFLIGHT, most_waiting(4 * SESSIONS * traffic.size))):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopped.wait(), longest_s)
+            await asyncio.wait([stopped], timeout=longest_s)
     outcome = load.write_counts()
     report.write_bytes(msgspec.json.encode([dict(outcome.acknowledged), dict(outcome.unknown)]))
 

@@ -22,6 +22,7 @@ from pbftnet_bench.harness.workloads import Pool
 
 _FOLD_S = 0.05
 _PACE_S = 0.001
+_FILLING_PATIENCE_S = 300.0
 
 
 class Caller(Protocol):
@@ -156,13 +157,13 @@ class Load:
 
 
 async def submit_all(client: pbftnet.Client, requests: Iterable[Any], inflight: int) -> None:
-    """Untimed: for filling a state."""
+    """Untimed: for filling a state, whose saving may hold calls up."""
     remaining = iter(requests)
 
     async def submit_in_turn(first: Any) -> None:
-        await client.submit(first)
+        await client.submit(first, _FILLING_PATIENCE_S)
         for request in remaining:
-            await client.submit(request)
+            await client.submit(request, _FILLING_PATIENCE_S)
 
     async with asyncio.TaskGroup() as tasks:
         for request in islice(remaining, inflight):
