@@ -67,7 +67,7 @@ class Replica:
         self.mempool = Mempool(origin.committee.id, signer, executor, limits, outbox)
         self.peers = Peers(id, limits)
         self.equivocations = Equivocations(outbox)
-        self.divergence = Divergence(self.origin.committee, archive, limits)
+        self.divergence = Divergence(id, self.origin.committee, archive, limits)
         self.callers = Callers(id, executor, self.mempool, archive, limits, outbox, stopwatch)
         self.catch_up = CatchUp(self.epochs, backlog, archive, limits, outbox)
         self.applier = Applier(

@@ -1,6 +1,6 @@
 """An append-only log of byte strings that tells a torn tail from damage.
 
-Entries are written in frames, one to each sync. After each sync the extent is updated, and each
+Entries are written in frames. After each sync the extent is updated, and each
 frame says how much of the log was on disk when it was written. So a bad frame is damage if the
 extent or a later frame vouches for it, and otherwise a write that a crash cut short.
 """
@@ -52,6 +52,8 @@ class Log:
         self._secret = secret
         self.starts = numbered(disk)
         self._end = 0
+        self.synced = 0
+        """Its owner raises this to what is known to be on disk."""
         self._small_frames = 0
         self._unwritten: dict[int, bytes] = {}
         self.unwritten_bytes = 0
@@ -96,7 +98,7 @@ class Log:
         self._disk.overwrite(name, unsure, data[unsure:at])
         self._disk.sync(name)
         self._disk.sync_names()
-        self._end = start + at
+        self._end = self.synced = start + at
         self._disk.overwrite(EXTENT, 0, self.extent())
         self._disk.sync(EXTENT)
         self._disk.sync_names()
@@ -118,12 +120,12 @@ class Log:
         return self._disk.read(segment_name(start), place.offset - start, place.size)
 
     def write(self) -> str:
-        """Write what has been appended. Sync the file named before writing again."""
+        """Write what has been appended. Returns the file to sync."""
         parts = [b""]
         for entry in self._unwritten.values():
             parts += (len(entry).to_bytes(_LENGTH_BYTES), entry)
-        checksum = self._checksum(self._end, self._end, parts)
-        parts[0] = _HEADER.pack(_MAGIC, checksum, self._end, self.unwritten_bytes)
+        checksum = self._checksum(self._end, self.synced, parts)
+        parts[0] = _HEADER.pack(_MAGIC, checksum, self.synced, self.unwritten_bytes)
         name = segment_name(self.starts[-1])
         self._disk.append(name, b"".join(parts))
         is_small = self.unwritten_bytes < _SMALL_FRAME_BYTES

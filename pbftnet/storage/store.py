@@ -19,6 +19,7 @@ from pbftnet.protocol.wire.messages import (
     StableCheckpoint,
 )
 from pbftnet.protocol.wire.records import (
+    NO_INITIAL_STATE,
     Accepted,
     Decided,
     LogRecord,
@@ -51,6 +52,7 @@ class Sync:
     has_new_names: bool
     obsolete: list[str]
     extent: bytes
+    end: int
     seconds: float = 0.0
 
     def run(self) -> None:
@@ -91,7 +93,7 @@ class Store:
         self.snapshot: CertifiedSnapshot | None = None
         self.earlier_snapshot: Manifest | None = None
         self.initial_state: Manifest | None = None
-        self._saved = SavedState(None)
+        self.saved_state = SavedState(None)
         self._superseded: set[int] = set()
         """States that this node saved for itself, and has saved a later one since."""
         self.observe_sync: Callable[[float], None] = lambda seconds: None
@@ -104,6 +106,7 @@ class Store:
         self._unsynced_snapshots: set[int] = set()
         self._unsynced_snapshot_bytes = 0
         self._has_new_names = False
+        self._unsynced_log_bytes = 0
 
     def recover(self) -> list[LogRecord]:
         records: list[LogRecord] = []
@@ -131,6 +134,14 @@ class Store:
         entry = encode(record)
         self._index(record, entry, self._log.append(entry), self._segments[self._log.starts[-1]])
         self.appended += 1
+
+    def write_through(self) -> None:
+        log = self._log
+        # A segment must not exist before the whole of the one before it is on disk.
+        if log.unwritten_bytes and log.synced >= log.starts[-1]:
+            self._has_new_names = self._has_new_names or log.segment_bytes == 0
+            self._unsynced_log_bytes += log.unwritten_bytes
+            log.write()
 
     def has_batch(self, sequence: int, digest: bytes) -> bool:
         return (sequence, digest) in self._batches
@@ -178,7 +189,7 @@ class Store:
 
     @property
     def unsynced_bytes(self) -> int:
-        return self._log.unwritten_bytes + self._unsynced_snapshot_bytes
+        return self._log.unwritten_bytes + self._unsynced_log_bytes + self._unsynced_snapshot_bytes
 
     def flush(self) -> Sync:
         """Write all that was appended. Run the result, then call `on_synced`, one at a time."""
@@ -186,10 +197,12 @@ class Store:
         files = [_snapshot_name(sequence) for sequence in sorted(self._unsynced_snapshots)]
         has_new_names = self._has_new_names or log.segment_bytes == 0
         self._unsynced_snapshots, self._unsynced_snapshot_bytes = set(), 0
-        self._has_new_names = False
+        self._has_new_names, self._unsynced_log_bytes = False, 0
         files.append(log.write())
-        obsolete = self._take_obsolete()
-        sync = Sync(self._disk, self.appended, size, files, has_new_names, obsolete, log.extent())
+        obsolete, end = self._take_obsolete(), log.starts[-1] + log.segment_bytes
+        sync = Sync(
+            self._disk, self.appended, size, files, has_new_names, obsolete, log.extent(), end
+        )
         if log.segment_bytes >= self._limits.segment_bytes:
             log.begin_segment()
             self._segments[log.starts[-1]] = _Segment()
@@ -198,7 +211,7 @@ class Store:
         return sync
 
     def on_synced(self, sync: Sync) -> None:
-        self.synced = sync.position
+        self.synced, self._log.synced = sync.position, sync.end
         self.observe_sync(sync.seconds)
 
     def close(self) -> None:
@@ -242,15 +255,16 @@ class Store:
 
     def _note_saved(self, saved: SavedState) -> None:
         if _is_initial(saved):
-            self.initial_state = saved.manifest
+            self.initial_state = None if saved == NO_INITIAL_STATE else saved.manifest
             return
-        former, self._saved = self._saved, saved
+        former, self.saved_state = self.saved_state, saved
         if former.manifest is not None and former.manifest != former.latest:
             self._superseded.add(former.manifest.sequence)
 
     def _take_obsolete(self) -> list[str]:
         certified = self.snapshot.manifest.sequence if self.snapshot else 0
-        saved = (each.sequence for each in (self._saved.manifest, self._saved.latest) if each)
+        own = self.saved_state
+        saved = (each.sequence for each in (own.manifest, own.latest) if each)
         earlier = self.earlier_snapshot.sequence if self.earlier_snapshot else 0
         kept = {earlier, certified, *(each for each in saved if each >= certified)}
         if self.has_decision(1):

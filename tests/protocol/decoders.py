@@ -84,6 +84,7 @@ def stopped_cluster():
     commit(cluster, *range(10))
     cluster.run_for(0.1)
     cluster.crash(1, loses_power=False)
+    cluster[1].store.close()
     return cluster, {name: bytes(data) for name, data in cluster[1].disk.files.items()}
 
 

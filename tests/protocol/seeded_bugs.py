@@ -15,7 +15,7 @@ from pbftnet.protocol.consensus import (
     suspicion,
     view_change,
 )
-from pbftnet.protocol.execution import executor, sessions, snapshots
+from pbftnet.protocol.execution import runner, sessions, snapshots
 from pbftnet.protocol.serving import reads, watches
 from pbftnet.protocol.wire import certificates, committee
 from pbftnet.storage import store
@@ -99,7 +99,7 @@ BUGS = {
         catch_up.CatchUp, "on_decisions", "not is_decided(batch, certificate, notary)", "False"
     ),
     "endorsement is not required": Bug(
-        executor.Executor, "_screened", "bundle.endorsement is not None", "True"
+        runner.Runner, "_screened", "bundle.endorsement is not None", "True"
     ),
     "censorship goes unnoticed": Bug(
         suspicion.Suspicion, "judge_primary", "self._track(due_tick)", "None"
@@ -111,7 +111,7 @@ BUGS = {
         "> self._committee.f",
     ),
     "endorsements' signatures unchecked": Bug(
-        executor.Executor, "_judge", "notary.is_valid(endorsement, Kind.ENDORSEMENT)", "True"
+        runner.Runner, "_judge", "notary.is_valid(endorsement, Kind.ENDORSEMENT)", "True"
     ),
     "a fast read on f+1 answers": Bug(
         core.ClientCore, "_on_answer", ">= committee.quorum", "> committee.f"

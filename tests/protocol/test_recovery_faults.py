@@ -93,7 +93,8 @@ def test_22_a_torn_tail_is_dropped_at_any_offset():
     name, files = segment_name(0), cluster[2].disk.files
     synced, extent = len(files[name]), bytes(files["extent"])
     cluster[2].sync_s = 100
-    commit(cluster, "b")
+    cluster.submit("b")
+    cluster.run_until(lambda: len(files[name]) > synced)
     whole = bytes(cluster[2].disk.files[name])
     assert len(whole) > synced + 100
     for cut in range(synced, len(whole)):
@@ -111,6 +112,7 @@ def test_22_damage_to_any_synced_byte_stops_the_start():
     cluster = with_commits()
     commit(cluster, "a")
     cluster.crash(2, loses_power=False)
+    cluster[2].store.close()
     name = segment_name(0)
     data = cluster[2].disk.files[name]
     for offset in range(len(data)):

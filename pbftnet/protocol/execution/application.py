@@ -56,7 +56,9 @@ class Context(Struct, frozen=True, gc=False):
             names = {to} if isinstance(to, str) else set(to)
             if not all(isinstance(name, str) for name in names):
                 raise TypeError("`to` takes the names of clients")
-            notices.audiences[len(notices.values)] = sorted(map(str, names))
+            # A name that cannot be encoded must fail here, in the request, and not in the log.
+            audience = sorted(name.encode().decode() for name in names)
+            notices.audiences[len(notices.values)] = audience
         notices.values.append(data)
 
     @property

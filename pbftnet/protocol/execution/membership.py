@@ -35,7 +35,7 @@ class Membership(Struct, array_like=True):
     locked: Change | None = None
     past: tuple[Committee, ...] = ()
     last_keys: dict[str, bytes] = field(default_factory=dict)
-    """The key that each removed client had."""
+    """For each removed client, the key of the record that holds its idempotency keys."""
 
     def name_of(self, public_key: bytes) -> str | None:
         name = self.clients.get(public_key)
@@ -110,16 +110,20 @@ class Membership(Struct, array_like=True):
     def _check_clients(self, change: Change) -> None:
         names = set(self.clients.values())
         if change.remove_client is not None and change.remove_client not in names:
-            raise Refused(f"there is no client named '{change.remove_client}'")
+            raise Refused(f"there is no client named {self._quoted(change.remove_client)}")
         if change.add_client:
             name, key = change.add_client
             if not (is_new_client_name if self.version else is_client_name)(name):
-                raise Refused(f"'{name}' cannot name a client. {CLIENT_NAME_RULE}")
+                raise Refused(f"{self._quoted(name)} cannot name a client. {CLIENT_NAME_RULE}")
             if name in names - {change.remove_client}:
-                raise Refused(f"there is a client named '{name}' already")
+                raise Refused(f"there is a client named {self._quoted(name)} already")
             if len(names - {change.remove_client}) >= MAX_CLIENTS:
                 raise Refused(f"a committee has at most {MAX_CLIENTS:,} clients")
             self._check_unused(key)
+
+    def _quoted(self, name: str) -> str:
+        """What `repr` escapes depends on Python's version, so only format 1 has that."""
+        return f"'{name}'" if self.version else repr(name)
 
     def _check_members(self, change: Change) -> None:
         committee, add = self.committee, change.add

@@ -1,5 +1,6 @@
 """The replicated state as one stream of length-prefixed pieces, cut into hashed chunks."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -56,11 +57,11 @@ def restore_application(app: Application, yielded: bool, pieces: Iterator[bytes]
         raise PbftnetError(f"{type(app).__name__}.restore failed: {error!r}") from error
 
 
-class StateReader:
-    """The application's encoded pieces, whose digest and size are known once all have been read."""
+class Tally:
+    """An application's encoded pieces, whose digest and size are known once all have been read."""
 
-    def __init__(self, app: Application) -> None:
-        self.yielded, self._pieces, self.is_frozen = application_pieces(app)
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
         self._hasher = blake3()
         self.size = 0
 
@@ -75,6 +76,14 @@ class StateReader:
         return self._hasher.digest()
 
 
+class StateReader(Tally):
+    """The pieces of an application's present state."""
+
+    def __init__(self, app: Application) -> None:
+        self.yielded, pieces, self.is_frozen = application_pieces(app)
+        super().__init__(pieces)
+
+
 def state_chunks(executor: Executor, state: StateReader, chunk_bytes: int) -> Iterator[bytes]:
     header = Header(executor.system, executor.sessions.clients, state.yielded)
     return cut(encode_header(header), state, chunk_bytes)
@@ -85,6 +94,7 @@ class SnapshotWriter:
 
     def __init__(self, executor: Executor, archive: Archive, chunk_bytes: int) -> None:
         self.sequence, self.index = executor.system.sequence, executor.system.index
+        self.history = executor.system.history
         self.state = StateReader(executor.app)
         self.digests: list[bytes] = []
         self._archive = archive
@@ -108,15 +118,19 @@ def read_state(chunks: Iterable[bytes]) -> tuple[Header, Iterator[bytes]]:
     return decode_header(next(pieces)), pieces
 
 
-def restore(executor: Executor, chunks: Iterable[bytes]) -> None:
-    """The application is given no state of a version that its code lacks."""
+def restore(executor: Executor, chunks: Iterable[bytes]) -> Tally | None:
+    """The application is given no state of a version that its code lacks; then this gives None."""
     header, pieces = read_state(chunks)
-    version = header.system.version
-    executor.is_restored = version == 0 or version in executor.versions
+    executor.is_restored = False
     executor.system, executor.sessions.clients = header.system, header.clients
-    if executor.is_restored:
-        restore_application(executor.app, header.yielded, pieces)
-        executor.plan_tick()
+    if header.system.version and header.system.version not in executor.versions:
+        return None
+    tally = Tally(pieces)
+    restore_application(executor.app, header.yielded, iter(tally))
+    deque(tally, maxlen=0)
+    executor.is_restored = True
+    executor.plan_tick()
+    return tally
 
 
 def stored_chunks(archive: Archive, manifest: Manifest, chunk_bytes: int) -> Iterator[bytes]:

@@ -181,7 +181,7 @@ class Status(Wire, tag=11):
     wants_snapshot: bool = False
     """It has given up its state, and needs a snapshot later than `executed`."""
     states: Annotated[tuple[tuple[Count, Digest], ...], Meta(max_length=2)] = ()
-    """Digests of the application's state, each with the number of requests before it."""
+    """Sequence numbers, each with a digest of the application's state and the replies so far."""
 
 
 # Catch-up

@@ -107,12 +107,16 @@ class SavedState(Wire, tag=46):
     checkpoints: tuple[OwnCheckpoint, ...] = ()
 
 
+NO_INITIAL_STATE = SavedState(Manifest(0, 0, ()))
+"""Withdraws the state that was saved before the first batch."""
+
+
 class Doubt(Wire, tag=47):
     """Whether this replica has been found to differ, and has not agreed with the others since."""
 
     is_open: bool
     void_after: Count | None = None
-    """What it saved and logged of its state after this sequence number is not to be believed."""
+    """Where a quorum last agreed. If open, what it saved and logged of later states is void."""
 
 
 LogRecord = (
@@ -141,11 +145,16 @@ class Archive(Protocol):
     snapshot: CertifiedSnapshot | None
     initial_state: Manifest | None
     """What the application held before the first request."""
+    saved_state: SavedState
+    """The last one after that."""
 
     def recover(self) -> list[LogRecord]:
         """What was kept before this start, less batches and decisions, in order."""
 
     def append(self, record: LogRecord) -> None: ...
+
+    def write_through(self) -> None:
+        """Let what was appended outlive this process, though not yet a power cut."""
 
     def has_batch(self, sequence: int, digest: bytes) -> bool: ...
 
