@@ -124,10 +124,27 @@ def test_a_client_trains_a_plain_file_in_its_modules_order():
     assert changed(as_learner(Client), base) == {"weight"}
 
 
-def test_rounding_to_half_precision_is_no_update():
-    halving = doubler([])
-    halving.fit = lambda given, config: ([given[0].astype("f2"), given[1] + 1], 1, {})
-    assert changed(as_learner(halving), published([np.linspace(0, 1, 30), np.ones(1)])) == {"1"}
+@pytest.mark.parametrize(
+    ("trained_in", "returned_in"),
+    [("float16", "float16"), ("float16", "float32"), ("bfloat16", "float32")],
+)
+def test_rounding_to_a_narrow_type_is_no_update(trained_in, returned_in):
+    def fit(given, config):
+        tensor = torch.tensor(given[0]).to(getattr(torch, trained_in))
+        tensor[0] += 0.5
+        return [tensor.to(getattr(torch, returned_in)).numpy()], 1, {}
+
+    narrow = doubler([])
+    narrow.fit = fit
+    update = update_of(as_learner(narrow), published([np.linspace(0, 1, 30)]))
+    assert update.change("0").tolist() == [pytest.approx(0.5), *[0] * 29]
+
+
+def test_round_numbers_from_a_float32_client_are_taken_as_they_are():
+    pruning = doubler([])
+    pruning.fit = lambda given, config: ([np.array([0, 0, 1], "f4")], 1, {})
+    trained = as_learner(pruning).fit(assigned(published([np.array([0, 0.3, 0.7], "f4")])))
+    assert trained["0"].tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("wrap", [lambda each: each, FlowerLearner], ids=["plain", "wrapped"])

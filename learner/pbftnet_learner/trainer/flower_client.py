@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import pbftnet
 from pbftnet_learner.formats.container import Tensors
-from pbftnet_learner.models.rounding import without_rounding
+from pbftnet_learner.models.rounding import widened
 from pbftnet_learner.trainer.learners import Assignment, Learner, Metrics
 
 
@@ -94,12 +93,6 @@ def by_position(arrays: Sequence[Any], weights: Tensors) -> Tensors:
 
 
 def as_weights(trained: Tensors, assignment: Assignment) -> Tensors:
-    def widened(base: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
-        if values.dtype != np.float16:
-            return values
-        with np.errstate(over="ignore"):
-            return without_rounding(base, base.astype(np.float16), values)
-
     return {name: widened(assignment.weights[name], values) for name, values in trained.items()}
 
 
