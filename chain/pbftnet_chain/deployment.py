@@ -103,7 +103,7 @@ async def _refuse_stale_members(config: Config, earlier: Meta) -> None:
     if seated.id == config.committee.id and seated.epoch > config.committee.epoch:
         raise ConfigError(
             f"{config.path} has the members of epoch {config.committee.epoch}, but the committee "
-            f"is in epoch {seated.epoch}. Deploy with the committee file of a running member."
+            f"is in epoch {seated.epoch}. Run `pbftnet member update` first, while the nodes run."
         )
 
 

@@ -129,7 +129,7 @@ async def test_a_committee_file_that_is_out_of_date_is_not_deployed(path, first)
     members = first.committee.members
     digest = handover_digest(first.chain.id, first.meta.address, 1, members)
     await first.meta.hand_over(first.members[0], 1, members, [k.sign(digest) for k in first.quorum])
-    with pytest.raises(ConfigError, match="epoch 1"):
+    with pytest.raises(ConfigError, match=r"epoch 1.*member update"):
         await deploy(load_config(path), predecessor=first.meta.address)
 
 
