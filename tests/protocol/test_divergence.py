@@ -168,8 +168,11 @@ def test_where_all_four_differ_none_claims_a_majority_and_they_can_be_mended_in_
 def test_a_quorum_that_agrees_goes_on_though_more_than_f_differ(nodes, wrong):
     cluster = settled(10, nodes=nodes)
     start_with(cluster, with_fee(), *wrong)
+    unaware = cluster.network.drop(m.Status, to=wrong)
     commit(cluster, 10)
-    cluster.run_for(2)
+    cluster.run_for(1)
+    cluster.network.lift(unaware)
+    cluster.run_for(1)
     assert not any(cluster[id].is_up for id in wrong)
     assert is_well(cluster, range(wrong[0])) and read(cluster) == 20
 

@@ -4,7 +4,6 @@ import pytest
 
 from pbftnet.errors import PbftnetError
 from pbftnet.protocol.execution.changes import Change
-from pbftnet.protocol.wire import messages as m
 from pbftnet.simulation import Simulation
 from pbftnet.simulation.cluster import new_member
 from tests.protocol.banks import (
@@ -23,7 +22,7 @@ from tests.protocol.banks import (
     unchecked,
     with_fee,
 )
-from tests.protocol.stories import commit, parts
+from tests.protocol.stories import commit
 
 NO_SNAPSHOTS = {"snapshot_after_bytes": 10**9}
 
@@ -132,20 +131,19 @@ def test_changed_code_does_not_escape_by_failing_to_give_its_state():
 
 
 def test_a_replay_that_misses_the_log_leaves_nothing_that_keeps_the_right_code_out(monkeypatch):
-    class Changed(with_fee(), Reworded):
-        pass
-
-    limits = {"snapshot_after_bytes": 1, "compared_state_bytes": 0, "nodes": 1}
-    cluster = unchecked(**limits)
-    monkeypatch.setattr(parts(cluster[0]).applier.checks, "_accept", lambda *_, **__: None)
-    cluster.network.drop(m.Checkpoint)
-    monkeypatch.setattr(parts(cluster[0]), "_on_trusted", lambda stable: None)
-    commit(cluster, 10, 10, 10, 10, "nonsense")
+    cluster, _ = costly(monkeypatch, nodes=1, compared_state_bytes=-1)
+    commit(cluster, 10, 10, "nonsense")
     kill(cluster, 0)
+
+    class Changed(with_fee(), Reworded):
+        def execute(self, request, context):
+            cluster.world.now += 100  # long enough for a node to save its state
+            return super().execute(request, context)
+
     start_with(cluster, Changed, 0)
     assert has_missed_its_log(cluster, 0)
     start_with(cluster, Bank, 0)
-    assert read(cluster) == 40
+    assert read(cluster) == 20
 
 
 def test_a_committee_without_history_takes_the_first_state_of_new_code():
