@@ -11,6 +11,7 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from pbftnet.protocol.execution.idempotency import shelf_of
 from pbftnet.protocol.execution.membership import Membership
 from pbftnet.protocol.execution.sessions import ClientRecord
 from pbftnet.protocol.execution.snapshots import cut
@@ -98,10 +99,10 @@ def _new_header(old: Header, committee: Committee, clients: dict[str, bytes]) ->
         if record is None or not record.remembered:
             continue
         if name not in heirs:
-            if name not in holders or key in heirs.values():
+            if name not in holders:
                 continue
-            membership.last_keys[name] = key  # It may yet be admitted again.
-        records[heirs.get(name, key)] = ClientRecord(
+            heirs[name] = membership.last_keys[name] = shelf_of(name)  # It may yet return.
+        records[heirs[name]] = ClientRecord(
             remembered=record.remembered, remembered_bytes=record.remembered_bytes
         )
     system = replace(

@@ -76,6 +76,27 @@ async def test_a_running_committee_s_backup_founds_one_with_its_state_and_keys(
     await succeed("replay", new.data_path(0))
 
 
+async def test_a_client_left_out_of_the_new_committee_finds_its_keys_when_it_returns(
+    tmp_path, members
+):
+    old = pbftnet.found_committee(tmp_path / "old", nodes=1, clients=["acme"], app=reference(Bank))
+    async with members(old, 0, app=Bank), pbftnet.connect(old) as client:
+        first = await client.submit(5, idempotency_key="invoice 7")
+    source = ("--from", old.data_path(0), "--nodes", 1, "--clients", "bolt")
+    new = await found_again(tmp_path / "new", *source)
+    async with members(new, 0, app=Bank) as (node,):
+        # Its former key comes back under another name, which must not get them.
+        keys = {
+            "other": pbftnet.Key.load(old.client_key_path("acme")),
+            "acme": pbftnet.Key.generate(),
+        }
+        for name, key in keys.items():
+            await node.client.approve(pbftnet.Change(add_client=(name, key.public_key)))
+            async with pbftnet.connect(new, key) as client:
+                reply = await client.submit(5, idempotency_key="invoice 7")
+                assert (reply == first) == (name == "acme")
+
+
 async def test_with_two_disks_lost_the_others_give_every_acknowledged_write(
     bank, members, tmp_path
 ):

@@ -43,13 +43,17 @@ def follow_names(
     """After a change of clients, give each name's idempotency keys to the key that has it now."""
     for key, name in former.items():
         if membership.clients.get(key) != name and (record := records.get(key)):
-            # Set aside under no real key, since that key may come back under another name.
-            shelf = membership.last_keys[name] = digest_of("removed client", name)
+            shelf = membership.last_keys[name] = shelf_of(name)
             _pass_on(record, records.setdefault(shelf, ClientRecord()))
     for key, name in membership.clients.items():
         if name in membership.last_keys:
             shelved = records[membership.last_keys.pop(name)]
             _pass_on(shelved, records.setdefault(key, ClientRecord()))
+
+
+def shelf_of(name: str) -> bytes:
+    """Where a removed client's keys wait: not under its own key, which may get another name."""
+    return digest_of("removed client", name)
 
 
 def _pass_on(former: ClientRecord, heir: ClientRecord) -> None:
