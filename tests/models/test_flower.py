@@ -180,12 +180,12 @@ def test_honest_clients_of_a_list_with_batch_statistics_are_never_flagged(guided
     assert 0 < variance.min() <= variance.max() < 0.5
 
 
-def message_app(seen, mods=None):
+def message_app(seen, mods=None, norm=nn.BatchNorm1d):
     app = clientapp.ClientApp(mods=mods)
 
     @app.train()
     def train(message, context):
-        module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        module = nn.Sequential(nn.Linear(2, 2), norm(2))
         module.load_state_dict(message.content["arrays"].to_torch_state_dict())
         calls = context.state.setdefault("calls", flower.ConfigRecord({"count": 0}))
         calls["count"] += 1
@@ -231,8 +231,9 @@ def test_an_app_finds_its_run_config_where_its_server_would_put_it():
 
 def test_flowers_own_mods_run():
     clipping = mod.LocalDpMod(clipping_norm=0.1, sensitivity=0, epsilon=1, delta=0.1)
-    base = published(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
-    update = update_of(as_learner(message_app({}, [clipping])), base, lr=5.0)
+    # The mod refuses integers, such as BatchNorm's count of batches.
+    base = published(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)))
+    update = update_of(as_learner(message_app({}, [clipping], nn.LayerNorm)), base, lr=5.0)
     assert np.linalg.norm(update.change("0.bias")) == pytest.approx(0.1, rel=1e-3)
 
 

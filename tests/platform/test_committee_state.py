@@ -125,6 +125,8 @@ def test_a_snapshot_restores_the_same_state():
     copy = Referee()
     copy.restore(msgpack.unpackb(msgpack.packb(app.snapshot()), strict_map_key=False))
     assert copy.shared.replicated == app.shared.replicated
+    # Nodes compare these bytes, and one of them may have restarted.
+    assert msgpack.packb(copy.snapshot()) == msgpack.packb(app.snapshot())
 
 
 def test_only_requested_keys_are_granted_and_no_grant_displaces_another():

@@ -1,6 +1,7 @@
 """Trainers that stop, sleep, lose their connection, or are set up wrongly."""
 
 import asyncio
+import inspect
 import threading
 
 import numpy as np
@@ -51,7 +52,7 @@ async def test_a_trainer_resumes_after_a_restart_at_every_step(site, monkeypatch
 
 def cutting(step, when):
     """`step`, with the power failing around it. Members share the store's code, and go on."""
-    if not asyncio.iscoroutinefunction(step):
+    if not inspect.iscoroutinefunction(step):
 
         def cut_at_once(*_):
             raise PowerCut
