@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from pbftnet_bench.demo.deployment import LocalTrainer, open_deployment
 from pbftnet_chain import Phase
@@ -51,15 +52,16 @@ async def measure_round(count: int, parameters: int) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as logs, ThreadPoolExecutor(1) as worker:
         async with open_deployment(Path(logs), partial(print, file=sys.stderr)) as deployment:
             await deployment.reports()
+            members = [psutil.Process(child.pid) for child in deployment.nodes.values()]
             task = await deployment.publish(
                 weights, trainers, rounds=1, budget=budget, rule="robust"
             )
             async with watch_task(task) as watch, asyncio.TaskGroup() as group:
                 group.create_task(deployment.train(watch, trainers, worker))
                 await watch.changed.until(lambda: watch.status.phase in (Phase.CLOSED, Phase.ENDED))
-                closed = time.monotonic()
+                closed, cpu_at_close = time.monotonic(), _cpu_s(members)
                 await watch.changed.until(lambda: watch.status.phase is Phase.ENDED)
-                settled = time.monotonic()
+                settled, cpu_at_end = time.monotonic(), _cpu_s(members)
             verdict = (await VerdictFile.fetch(deployment.store, str(watch.status.verdict))).verdict
             return {
                 "trainers": count,
@@ -67,6 +69,7 @@ async def measure_round(count: int, parameters: int) -> dict[str, object]:
                 "scored": len(verdict.scores),
                 "bought": len(verdict.winners),
                 "close_to_settlement_s": round(settled - closed, 1),
+                "members_cpu_s": round(cpu_at_end - cpu_at_close, 1),
                 "view_changes": max(report.view for report in await deployment.reports()),
                 "peak_mb_by_member": [_peak_mb(child.pid) for child in deployment.nodes.values()],
             }
@@ -74,6 +77,10 @@ async def measure_round(count: int, parameters: int) -> dict[str, object]:
 
 def _noise(random: np.random.Generator, size: int) -> np.typing.NDArray[np.float32]:
     return random.standard_normal(size, np.float32) * np.float32(0.01)
+
+
+def _cpu_s(processes: list[psutil.Process]) -> float:
+    return float(sum(sum(each.cpu_times()[:2]) for each in processes))
 
 
 def _peak_mb(pid: int) -> int:
