@@ -32,6 +32,8 @@ from pbftnet_cli.learning.rounds import rounds
 from pbftnet_cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 lazy import pbftnet_learner
 
+_AMOUNTS = ("budget", "fee", "bid_cap")
+
 app = typer.Typer(help="Publish and follow learning tasks.")
 
 
@@ -102,6 +104,7 @@ def show(
         found = await meta.task(task)
         state, funds, history = await found.state(), await found.funds(), await found.history()
         settings = dict(found.settings)
+        readable = settings | {name: format_amount(settings[name] or 0) for name in _AMOUNTS}
         report(
             as_json,
             summarise(found, state)
@@ -115,7 +118,7 @@ def show(
             f"{found.address}, published by {found.publisher}: {describe(found, state)}",
             f"Roster: {len(state.roster)} trainers. Model: {state.model}",
             "Money: " + ", ".join(f"{k} {format_amount(v)}" for k, v in funds._asdict().items()),
-            *(f"  {k} = {json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()),
+            *(f"  {k} = {json.dumps(v, ensure_ascii=False)}" for k, v in readable.items()),
             *(
                 f"Round {s.round}: block {s.block}, {format_amount(s.spent)}, verdict {s.verdict}"
                 for s in history

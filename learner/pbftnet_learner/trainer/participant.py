@@ -32,7 +32,7 @@ from pbftnet_chain import (
 )
 from pbftnet_chain.sealing import FileKey, member_keys, seal
 from pbftnet_learner.formats.model import Model
-from pbftnet_learner.formats.sealed import update_label
+from pbftnet_learner.formats.sealed import REFERENCE, update_label
 from pbftnet_learner.model_reader import ModelReader
 from pbftnet_learner.trainer.journal import Entry, Journal, open_journal
 from pbftnet_learner.trainer.learners import Assignment, Learner, Metrics
@@ -118,7 +118,8 @@ class Participant:
         if self._published != entry.cid:
             await self.store.put(entry.update)
             self._published = entry.cid
-            log.info("round %d: published the update", entry.round)
+            kind = "reference" if self._author == REFERENCE else "update"
+            log.info("round %d: published the %s", entry.round, kind)
 
     async def finish(self) -> None:
         """Drop the last update, from the store and from the journal."""
