@@ -33,6 +33,7 @@ log = logging.getLogger("pbftnet.daemon")
 Companion = Callable[[Node], Coroutine[Any, Any, None]]
 
 _ROOM_BYTES = 1 * MIB
+_COLLECTION_S = 1.0
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 
@@ -78,6 +79,7 @@ class Daemon:
         log.info("node %d has stopped", self.id)
 
     async def _serve(self) -> None:
+        _keep_collecting()
         async with AsyncExitStack() as stack:
             metrics = MetricsServer(self.config, self.id)
             if self.metrics is not None:
@@ -140,6 +142,12 @@ async def _name_leads_here(address: str) -> None:
             if leads_elsewhere(error):
                 continue
         return
+
+
+def _keep_collecting() -> None:
+    """The collector counts objects, not bytes, and an application's few cycles may hold many."""
+    gc.collect(1)
+    asyncio.get_running_loop().call_later(_COLLECTION_S, _keep_collecting)
 
 
 def _allow_most_open_files() -> None:

@@ -1,6 +1,8 @@
 """Requests that arrive as the type that annotates `execute`."""
 
 import enum
+import gc
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
@@ -164,3 +166,16 @@ def test_a_name_that_only_a_type_checker_imports_leaves_requests_alone():
 
     assert converter(execute) is None
     assert converter(query)({"amount": 1}) == Deposit(1)
+
+
+@pytest.mark.parametrize("request_", [{"op": "withdraw", "amount": 1}, {"op": "withdraw"}, {}, 5])
+def test_trying_a_union_leaves_no_cycle_that_keeps_the_request_in_memory(request_):
+    def attempt():
+        with suppress(pbftnet.Refused):
+            convert(request_)
+
+    convert = converter_for(Move)
+    attempt()
+    gc.collect()
+    attempt()
+    assert gc.collect() == 0

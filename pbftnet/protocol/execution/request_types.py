@@ -41,6 +41,10 @@ class _Misfit(Exception):
         self.is_tag = is_tag
         """A constant did not match, so this is probably another member of a union."""
 
+    def detached(self) -> _Misfit:
+        """A copy with no traceback. A frame that kept its own would keep the request in a cycle."""
+        return _Misfit(self.reason, *self.path, is_tag=self.is_tag)
+
 
 class _Field(NamedTuple):
     name: str
@@ -233,7 +237,7 @@ def _union(annotation: Any) -> Convert:
             try:
                 fits.append((member, each(value)))
             except _Misfit as misfit:
-                misfits.append(misfit)
+                misfits.append(misfit.detached())
         if len(records := [member for member, _ in fits if _is_record(member)]) > 1:
             names = " and ".join(map(_describe, records[:2]))
             raise _Misfit(f"fits both {names}; give each a Literal field, or a tag")
@@ -241,7 +245,7 @@ def _union(annotation: Any) -> Convert:
             return fits[0][1]
         near = [each for each in misfits if each.path and not (each.is_tag and len(each.path) == 1)]
         if len(near) == 1:
-            raise near[0]
+            raise near[0].detached()
         if not near and (tagged := [each.path for each in misfits if each.path]):
             raise _Misfit(f"must name one of {_describe(annotation)}", *tagged[0])
         raise _Misfit(f"must be {_describe(annotation)}")
