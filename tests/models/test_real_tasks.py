@@ -43,12 +43,12 @@ async def publish_file(site, folder, text):
         )
 
 
-async def run_task(site, task, learners, validation=None, bid=30 * GWEI):
+async def run_task(site, task, learners, validation=None, bid=30 * GWEI, keys=None):
     """Checks that every learner is paid in every round, and gives the guide's metrics."""
     guiding = validation and site.guide(task, validation)
     if guiding:
         await until_status(task, lambda status: status.awaits_reference or status.reference)
-    pairs = zip(await site.new_trainers(len(learners)), learners, strict=True)
+    pairs = zip(keys or await site.new_trainers(len(learners)), learners, strict=True)
     earnings = await asyncio.gather(*(site.train(task, *pair, bid=bid) for pair in pairs))
     await site.check_settled_once(task, earnings)
     assert [each.claimed for each in earnings] == [task.settings.rounds * bid] * len(learners)
@@ -61,16 +61,21 @@ async def test_a_pretrained_transformer_learns_through_its_adapters(site, tmp_pa
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     adapters = await asyncio.to_thread(example, "lora/adapters.py", monkeypatch, "__main__")
-    task = await publish_file(site, tmp_path, (EXAMPLES / "lora" / "task.toml").read_text())
-    alice, bob, validation = [await asyncio.to_thread(adapters["learner"], n) for n in range(3)]
-    metrics = await run_task(site, task, [alice, bob], validation)
+    names, keys = ("alice", "bob", "carol"), await site.new_trainers(3)
+    sizes = [len(adapters["examples"](name)) for name in names]
+    assert sizes == [120, 45, 15]
+    listed = "".join(f"\n{key.address} = {size}" for key, size in zip(keys, sizes, strict=True))
+    text = (EXAMPLES / "lora" / "task.toml").read_text()
+    task = await publish_file(site, tmp_path, f"{text}\n[trainers]{listed}")
+    *sites, validation = [await asyncio.to_thread(adapters[n]) for n in (*names, "validation")]
+    metrics = await run_task(site, task, sites, validation, keys=keys)
     assert metrics[0]["accuracy"] < 0.55 < 0.65 < metrics[3]["accuracy"]
 
     final = safetensors.torch.load(await site.model(task))
     assert sum(each.numel() for each in final.values()) == 38_019
     module = adapters["build"]().eval()
     assert not module.load_state_dict(final, strict=False).unexpected_keys
-    texts, labels = zip(*adapters["examples"](2), strict=True)
+    texts, labels = zip(*adapters["examples"]("publisher"), strict=True)
     tokenize = adapters["AutoTokenizer"].from_pretrained(adapters["PRETRAINED"])
     tokens = tokenize(texts, padding=True, truncation=True, max_length=16, return_tensors="pt")
     hits = module(**tokens).logits.argmax(1) == torch.tensor(labels)

@@ -18,7 +18,7 @@ def build() -> torch.nn.Module:
     return get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=4, lora_alpha=16))
 
 
-def learner(third: int) -> TorchLearner:
+def learner(owner: str) -> TorchLearner:
     module, tokenizer = build(), AutoTokenizer.from_pretrained(PRETRAINED)
     optimizer = torch.optim.AdamW(module.parameters(), lr=5e-3)
 
@@ -35,20 +35,24 @@ def learner(third: int) -> TorchLearner:
     def metrics(batch: dict[str, Any]) -> dict[str, Any]:
         return {"accuracy": (module(**batch).logits.argmax(1) == batch["labels"]).float().mean()}
 
-    loader = DataLoader(examples(third), 10, shuffle=True, collate_fn=collate)
+    loader = DataLoader(examples(owner), 10, shuffle=True, collate_fn=collate)
     return TorchLearner(module, loader, step, keep=[optimizer], metrics=metrics)
 
 
 def alice() -> TorchLearner:
-    return learner(0)
+    return learner("alice")
 
 
 def bob() -> TorchLearner:
-    return learner(1)
+    return learner("bob")
+
+
+def carol() -> TorchLearner:
+    return learner("carol")
 
 
 def validation() -> TorchLearner:
-    return learner(2)
+    return learner("publisher")
 
 
 if __name__ == "__main__":

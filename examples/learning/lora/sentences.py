@@ -10,6 +10,12 @@ MODULES = {
     "numbers": ["cmath", "decimal", "fractions", "math", "random", "statistics"],
 }
 CLASSES = list(MODULES)
+SHARES = {
+    "alice": slice(0, 40),
+    "bob": slice(40, 55),
+    "carol": slice(55, 60),
+    "publisher": slice(60, 90),
+}
 
 
 def first_lines(name: str) -> set[str]:
@@ -22,10 +28,10 @@ def first_lines(name: str) -> set[str]:
     return {text.strip().splitlines()[0] for text in texts}
 
 
-def examples(third: int) -> list[tuple[str, int]]:
-    """A third of 90 sentences from each topic, with their classes."""
+def examples(owner: str) -> list[tuple[str, int]]:
+    """One owner's share of 90 sentences from each topic, with their classes."""
     chosen = []
     for label, names in enumerate(MODULES.values()):
         lines = sorted(set().union(*map(first_lines, names)))
-        chosen += [(line, label) for line in random.Random(0).sample(lines, 90)[third::3]]
+        chosen += [(line, label) for line in random.Random(0).sample(lines, 90)[SHARES[owner]]]
     return chosen
