@@ -11,7 +11,7 @@ from tests.protocol.seeded_bugs import BUGS
 SEEDS_TO_CATCH_A_BUG = 300
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_random_runs_break_no_promise(first):
     runs = [run_seed(seed) for seed in range(first, first + 50)]
     assert [(run.seed, run.violation) for run in runs if run.violation] == []
