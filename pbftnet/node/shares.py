@@ -9,6 +9,7 @@ from pbftnet.p2p import Stream
 _CLIENT_TURN_S = 0.004
 _PEER_BURST_S = 0.05
 _BYTES_PER_S = 500e6
+_UNASKED_FACTOR = 20
 _RESUMED_AT_ONCE = 64
 
 
@@ -70,11 +71,20 @@ class Shares:
             self._counters["client_pauses"] += 1
             self.clients.begin(stream, spent_s)
 
-    def charge_peer(self, stream: Stream, started: float, share: float) -> None:
+    @staticmethod
+    def for_unasked(started: float) -> int:
+        """What to charge for a large message that nobody asked for, given when its decoding began.
+
+        Such a stall cannot be split up, so it must at least be rare.
+        """
+        return int(_UNASKED_FACTOR * (time.monotonic() - started) * _BYTES_PER_S)
+
+    def charge_peer(self, stream: Stream, started: float, share: float, owed_bytes: int) -> None:
         now = time.monotonic()
-        paid_until = max(self._paid_until.get(stream.peer, 0.0), started) + (now - started) / share
+        spent_s = now - started + owed_bytes / _BYTES_PER_S
+        paid_until = max(self._paid_until.get(stream.peer, 0.0), started) + spent_s / share
         self._paid_until[stream.peer] = paid_until
         # A pause that the host itself caused must not cut this node off for long.
         if (excess_s := paid_until - now - _PEER_BURST_S / share) > 0:
             self._counters["peer_pauses"] += 1
-            self.peers.begin(stream, min(excess_s, 2 * (now - started) + 0.01))
+            self.peers.begin(stream, min(excess_s, 2 * spent_s + 0.01))

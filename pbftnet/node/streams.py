@@ -141,15 +141,23 @@ class Streams:
         def handle(data: bytes, now: float) -> None:
             if self._shares.peers.defers(stream, data):
                 return
+            owed_bytes = 0
             try:
-                message = m.decode_peer_message(data)
+                try:
+                    message = m.decode_peer_message(data)
+                finally:
+                    if len(data) > MIB and not driver.expects_much_from(id):
+                        owed_bytes = Shares.for_unasked(now)
                 if self.peers.get(id) is not stream:
                     self._on_hello(id, stream, message)
-                elif not (isinstance(message, m.Fetch | m.FetchChunk) and _is_congested(stream)):
+                elif not isinstance(message, m.Fetch | m.FetchChunk):
                     driver.from_peer(id, message, now)
+                elif not _is_congested(stream):
+                    driver.from_peer(id, message, now)
+                    owed_bytes = 4 * MIB if isinstance(message, m.Fetch) else MIB
             finally:
                 # Together, the faulty members then leave the node time for its work.
-                self._shares.charge_peer(stream, now, 1 / (self._committee.f + 1))
+                self._shares.charge_peer(stream, now, 1 / (self._committee.f + 1), owed_bytes)
 
         def on_close() -> None:
             if self.peers.get(id) is stream:
@@ -227,7 +235,10 @@ class Streams:
                 # It is not reading its replies. If it is honest, it will ask again.
                 owed_bytes = MIB
             else:
+                started = time.monotonic()
                 owed_bytes = driver.from_client(caller, message)
+                if isinstance(message, m.Endorse) and len(data) > 64 * KIB:
+                    owed_bytes += Shares.for_unasked(started)
             return owed_bytes
 
         def on_close() -> None:

@@ -216,6 +216,11 @@ class Driver:
         is_busy = has_more or outbox.can_release or applier.is_busy
         return outbox.take(replica.backlog.executed, is_busy)
 
+    def expects_much_from(self, peer: int) -> bool:
+        """Only the primary, and a source that has been asked, have cause to send megabytes."""
+        replica = self._replica
+        return peer == replica.consensus.ordering.primary or replica.catch_up.awaits(peer)
+
     def admits(self, public_key: bytes) -> bool:
         replica = self._replica
         is_client = replica.executor.name_of(public_key) is not None

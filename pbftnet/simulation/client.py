@@ -52,6 +52,8 @@ class SimulatedClient:
         self.name = name
         self.watches: list[Watching] = []
         self._answered_by: dict[int, set[int]] = {}
+        self._queries: dict[int, m.Query] = {}
+        self._keys: dict[int, bytes] = {}
         self._signer = signer
         self._encode = new_request_encoder()
         self.label = label
@@ -101,7 +103,15 @@ class SimulatedClient:
             self._on_epoch()
         if isinstance(message, m.Answer):
             members = self._answered_by.setdefault(message.id, set())
-            members |= {member, *(id for id, _ in message.vouchers)}
+            query, claim = self._queries.get(message.id), (message.epoch, message.results)
+            members.add(member)
+            for id, voucher in message.vouchers:
+                if (
+                    query
+                    and id in self._keys
+                    and voucher == m.answer_voucher(self._keys[id], query, *claim)
+                ):
+                    members.add(id)
             if self.core.finished and len(members) < least_quorum(committee):
                 raise Violation(f"{self.label} believed an answer that no quorum gave")
         self._flush()
@@ -170,6 +180,10 @@ class SimulatedClient:
                 self._scene.calls.on_notices(self.name, watching.since or 0, watching.received)
         messages, core.messages = core.messages, []
         for to, message in messages:
+            if isinstance(message, m.Query):
+                self._queries[message.id] = message
+            elif isinstance(message, m.Open) and to is not None:
+                self._keys[to] = message.tag_key
             everyone = to is None or (self.mischief and isinstance(message, Bundle))
             for member in core.committee.by_id if everyone or to is None else (to,):
                 if altered := self._alter(member, message):

@@ -10,6 +10,7 @@ from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.committee import tolerated_faults
 from pbftnet.protocol.wire.encoding import Wire
 from pbftnet.simulation.cluster import Simulation, new_member
+from pbftnet.simulation.faults.behaviours import HideAcceptances
 from pbftnet.simulation.network import Address, Rule
 from pbftnet.simulation.world import cheap_signer
 
@@ -50,7 +51,7 @@ class Mishaps:
             *(self._crash, self._crash_after_sending, self._crash_after_sending, self._crash_all),
             *(self._unseat_primary, self._unseat_primary, self._strand_a_commit, self._wipe),
             *(self._strand_a_commit, self._leave_one_behind, self.switch_twins),
-            *(self._stop, self._stop_all, self._damage),
+            *(self._stop, self._stop_all, self._damage, self._hide_a_slot, self._hide_a_slot),
             *([self._corrupt_state] if knows_the_application else []),
         ]
 
@@ -109,6 +110,45 @@ class Mishaps:
         self._for_a_while(f"no {kind.__name__} reaches {sorted(map(str, to))}", rule)
         self._call()
         self._world.after(self._random.uniform(0.03, 0.2), self._unseat_primary)
+
+    def _hide_a_slot(self) -> None:
+        """One backup alone prepares a batch, and misses a view in which the primary denies it."""
+        cluster, network, primary = self._cluster, self._cluster.network, self._primary()
+        committee = cluster.committee
+        backups = [id for id in committee.by_id if id != primary]
+        self._random.shuffle(backups)
+        if primary in self.impaired or not self._impair(primary):
+            return
+        cluster.corrupt(primary, HideAcceptances(self._random))
+        holder, view = backups[0], cluster[primary].view
+        starved = set(backups[1 : len(committee.members) - committee.quorum + 1])
+
+        def is_of_that_view(message: Wire) -> bool:
+            return getattr(getattr(message, "prepare", message), "view", view) == view
+
+        rules = [
+            network.drop(m.Checkpoint),
+            network.drop(m.PrePrepare, to=starved, when=is_of_that_view),
+            network.drop(m.Prepare, to=set(cluster.nodes) - {holder}, when=is_of_that_view),
+            network.drop(
+                m.ViewChange,
+                senders={holder},
+                when=lambda each: getattr(each, "view", 0) == view + 1,
+            ),
+            network.drop(
+                m.Prepare,
+                m.Commit,
+                m.Decisions,
+                to={holder},
+                when=lambda each: not is_of_that_view(each),
+            ),
+        ]
+        self._world.note(f"only {holder} is to prepare what {primary} proposes next")
+        self._world.after(1.2, network.lift, *rules)
+        self._call()
+        self._world.after(0.15, cluster[primary].driver.resign)
+        self._world.after(0.3, self._call)
+        self._world.after(self._random.uniform(0.5, 0.9), self._unseat_primary)
 
     def _unseat_primary(self) -> None:
         if not self.is_healed:

@@ -158,6 +158,8 @@ class _Schedule:
         )
         if (waited_s := self._world.now - started) > bound_s:
             raise Violation(f"{call.tag} waited {waited_s:.1f} s, past the bound of {bound_s:g} s")
+        if self._plays_tricks:
+            cluster.client(self._labels[-1]).query()
         cluster.run_until_quiet()
 
     def _is_upgrade_settled(self) -> bool:

@@ -2,8 +2,8 @@
 
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.bundles import Batch, Bundle, Mode
-from pbftnet.protocol.wire.messages import view_change_digest
 from pbftnet.simulation import Simulation
+from pbftnet.simulation.faults.behaviours import HideAcceptances
 from pbftnet.simulation.faults.insider import Behaviour, Send
 from pbftnet.simulation.world import START_OF_TIME_S, cheap_signer
 
@@ -33,13 +33,7 @@ def mute(cluster, id):
 
 
 def hide_acceptances(cluster, id):
-    def hide(me, to, message):
-        if isinstance(message, m.ViewChange):
-            digest = view_change_digest(message.stable, message.prepared)
-            message = me.signed(message, digest=digest, accepted=())
-        return [message]
-
-    cluster.corrupt(id, Scripted(hide))
+    cluster.corrupt(id, HideAcceptances(None))
 
 
 def notary(cluster, id):

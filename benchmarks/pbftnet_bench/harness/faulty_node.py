@@ -156,9 +156,11 @@ class FaultyDriver(Driver):
                 self._put_on_link(to, group)
 
     def _put_on_link(self, to: int | Caller, group: list[tuple[Destination, Wire]]) -> None:
-        self._outbound[to].add(
-            self._link_delay_s(), lambda: (self._arrived.extend(group), self.wake())
-        )
+        def arrive() -> None:
+            self._arrived += group
+            self.wake()
+
+        self._outbound[to].add(self._link_delay_s(), arrive)
 
     def _link_delay_s(self) -> float:
         return max(0, self._orders.delay_s + self._orders.jitter_s * self._random.uniform(-1, 1))

@@ -128,7 +128,7 @@ class CatchUp:
     def on_offer(self, source: int, snapshot: CertifiedSnapshot, now: float) -> None:
         manifest = snapshot.manifest
         useful = (
-            self._awaits(source)
+            self.awaits(source)
             and self._transfer is None
             and manifest.sequence > self._backlog.executed
             and manifest.digest == snapshot.stable.state.snapshot_digest
@@ -146,7 +146,7 @@ class CatchUp:
             return None
         manifest = transfer.snapshot.manifest
         is_next = (chunk.sequence, chunk.index) == (manifest.sequence, transfer.next_chunk)
-        if not (is_next and self._awaits(source)):
+        if not (is_next and self.awaits(source)):
             return None
         useful = hash_bytes(chunk.data) == manifest.chunks[chunk.index]
         self._answered(source, now, useful)
@@ -159,11 +159,11 @@ class CatchUp:
         self._transfer = None
         return transfer.snapshot
 
-    def _awaits(self, source: int) -> bool:
+    def awaits(self, source: int) -> bool:
         return self._asked is not None and self._asked[0] == source
 
     def _answered(self, source: int, now: float, useful: bool) -> None:
-        if self._asked is None or not self._awaits(source):
+        if self._asked is None or not self.awaits(source):
             return
         elapsed = now - self._asked[1]
         self._asked, self._on_a_run, self._answered_at = None, True, now

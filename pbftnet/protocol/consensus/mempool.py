@@ -129,11 +129,11 @@ class Mempool:
             return False
         for bundle in batch.bundles:
             key = self.tag_keys.get(bundle.caller)
-            if key is None or not bundle.is_tagged_for(position, key):
-                if not bundle.is_authentic(self._committee, self._signer):
-                    raise ProtocolError("a pre-prepare carries a forged bundle")
-                if not executor.was_ever_admitted(bundle.client):
-                    return False
+            is_tagged = key is not None and bundle.is_tagged_for(position, key)
+            if not is_tagged and not bundle.is_authentic(self._committee, self._signer):
+                raise ProtocolError("a pre-prepare carries a forged bundle")
+            if not executor.was_ever_admitted(bundle.client):
+                return False
         return True
 
     def take_batch(self, sequence: int) -> tuple[Bundle, ...]:

@@ -41,6 +41,7 @@ class _Owed:
     last_fair_slot: int
     """An honest primary has ordered it by this slot."""
     forward_at: float = 0.0
+    excused_s: float = 0.0
 
 
 class Suspicion:
@@ -123,6 +124,11 @@ class Suspicion:
         # Other work excuses a delay only for as many slots as an honest primary could put first.
         is_overtaken = oldest is not None and self._backlog.executed > oldest.last_fair_slot
         excused_s = 0.0 if is_overtaken else min(elapsed, self._excused_s)
+        if oldest is not None:
+            # Beyond this backup's own execution, costly batches buy the primary only so much.
+            spare_s = max(0.0, _MOST_FOR_OTHER_WORK * patience_s - oldest.excused_s)
+            excused_s = min(excused_s, executing_s + spare_s)
+            oldest.excused_s += max(0.0, excused_s - executing_s)
         self._excused_s = min(self._excused_s - excused_s, _MOST_FOR_OTHER_WORK * patience_s)
         whole_s, elapsed = elapsed, elapsed - excused_s
         self._clock += elapsed

@@ -47,8 +47,8 @@ class Throughput:
         is_lean = is_low and self._complaints >= 2 and not self._paused_windows
         self._lean_windows = self._lean_windows + 1 if is_lean else 0
         self._good_windows += not is_low
-        if self._good_windows >= _FIRST_PAUSE_WINDOWS:
-            self._trials = 0
+        if self._trials and self._good_windows >= self._next_pause:
+            self._trials, self._next_pause = 0, 2 * self._next_pause
         self._paused_windows = max(0, self._paused_windows - 1)
         if rate > self._best_rate:
             # In steps, so that one burst sets no standard.

@@ -218,6 +218,14 @@ class LieInViewChange(Behaviour):
         return me.signed(view_change, digest=digest, prepared=prepared, accepted=accepted)
 
 
+class HideAcceptances(Behaviour):
+    def alter(self, me: Insider, to: int | Caller, message: Wire) -> Iterator[Send]:
+        if isinstance(message, m.ViewChange):
+            digest = view_change_digest(message.stable, message.prepared)
+            message = me.signed(message, digest=digest, accepted=())
+        yield Send(to, message)
+
+
 class OpenViewsEarly(Behaviour):
     """Opens its own views on the word of too few, chosen for how little they know."""
 

@@ -50,8 +50,8 @@ class CallMonitor:
     def on_call(self, call: Call) -> None:
         self.calls.append(call)
         self.by_tag.setdefault(call.tag, call)
-        if call.kind == "read" and self.examiner and self._context:
-            self.examiner.examine_query(call.request, self._context)
+        if call.kind == "read" and self.examiner:
+            self.examiner.examine_query(call.request, self._context or Context(call.client))
 
     def on_execute(
         self, app: Application, tag: str, request: Any, context: Context, seen: Seen

@@ -22,6 +22,8 @@ class VoteMonitor:
         """By signer and epoch, the last view in which it sent a commit for each slot."""
         self._prepares: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)
         self._accepted: defaultdict[tuple[int, int, int, bytes], set[int]] = defaultdict(set)
+        self._carried: dict[tuple[int, int, int], bytes] = {}
+        """What a new view must keep, since nothing in it has a later claim."""
         self.committees: dict[int, Committee] = {}
         self._prepared: dict[tuple[int, int, int], tuple[bytes, set[int]]] = {}
         self._locked: dict[tuple[int, int], tuple[int, bytes]] = {}
@@ -65,8 +67,19 @@ class VoteMonitor:
         }
         if len(genuine) < least_quorum(self.committees[epoch]):
             raise Violation(f"replica {id} entered view {view} without a quorum's word")
+        for certificate in (c for each in new_view.view_changes for c in each.prepared):
+            rivals = (
+                claim.view
+                for each in new_view.view_changes
+                for claim in (*each.prepared, *each.accepted)
+                if claim.sequence == certificate.sequence and claim.digest != certificate.digest
+            )
+            if certificate.view >= max(rivals, default=0):
+                self._carried[epoch, view, certificate.sequence] = certificate.digest
 
     def _on_prepare(self, vote: m.Prepare) -> None:
+        if self._carried.get((vote.epoch, vote.view, vote.sequence), vote.digest) != vote.digest:
+            raise _by(vote, "is against the batch that its new-view carries over")
         self._prepares[vote.signer, vote.epoch][vote.sequence] = vote.view
         signers = self._accepted[vote.epoch, vote.view, vote.sequence, vote.digest]
         signers.add(vote.signer)
