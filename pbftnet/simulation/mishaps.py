@@ -45,13 +45,17 @@ class Mishaps:
         self.corrupted: set[int] = set()
         """Those whose state has been changed behind their back."""
 
+    @property
+    def plots(self) -> list[Callable[[], None]]:
+        return [self._hide_a_slot, self._strand_a_commit]
+
     def choices(self, knows_the_application: bool) -> list[Callable[[], None]]:
         return [
             *(self._split, self._drop_a_kind, self._drop_a_kind, self._pause, self._skew_a_clock),
             *(self._crash, self._crash_after_sending, self._crash_after_sending, self._crash_all),
             *(self._unseat_primary, self._unseat_primary, self._strand_a_commit, self._wipe),
             *(self._strand_a_commit, self._leave_one_behind, self.switch_twins),
-            *(self._stop, self._stop_all, self._damage, self._hide_a_slot, self._hide_a_slot),
+            *(self._stop, self._stop_all, self._damage, self._hide_a_slot),
             *([self._corrupt_state] if knows_the_application else []),
         ]
 

@@ -11,6 +11,7 @@ from blake3 import blake3
 from pbftnet.errors import PbftnetError
 from pbftnet.protocol.events import Restored, ViewEntered
 from pbftnet.protocol.execution.application import Application
+from pbftnet.protocol.execution.snapshots import Unsavable
 from pbftnet.protocol.wire.values import new_encoder
 from pbftnet.simulation.client import MISCHIEF, SimulatedClient
 from pbftnet.simulation.cluster import CLIENT_NAMES, Simulation
@@ -61,28 +62,31 @@ def run_seed(
     """Run one random schedule. `clients` are the names that the callers have."""
     random = Random(f"schedule {seed}")
     interval, size = random.choice([2, 2, 3, 4]), random.choice(_SIZES)
-    cluster = Simulation(
-        size,
-        app or random.choice([Journal, VettedJournal, LastingJournal]),
-        seed,
-        clients=clients,
-        examine=app is not None,
-        trace=trace,
-        checkpoint_interval=interval,
-        window=interval * random.choice([2, 4, 6]),
-        snapshot_after_bytes=random.choice([1, 1500, 100_000]),
-        sessions_per_client=random.choice([1, 2, 8, 8]),
-        session_reply_bytes=random.choice([200, 100_000]),
-        pipeline_depth=random.randint(1, 4),
-        batch_bytes=random.choice([300, 4000]),
-        bundle_requests=random.choice([1, 4]),
-        fetch_slots=random.choice([2, 256]),
-        fetch_bytes=random.choice([2000, 100_000]),
-        watch_bytes=random.choice([400, 100_000]),
-        crowded_bundles=random.choice([0, 1, 4]),
-        takes_fast_path=random.random() < 0.8,
-        tick_s=0.1,
-    )
+    try:
+        cluster = Simulation(
+            size,
+            app or random.choice([Journal, VettedJournal, LastingJournal]),
+            seed,
+            clients=clients,
+            examine=app is not None,
+            trace=trace,
+            checkpoint_interval=interval,
+            window=interval * random.choice([2, 4, 6]),
+            snapshot_after_bytes=random.choice([1, 1500, 100_000]),
+            sessions_per_client=random.choice([1, 2, 8, 8]),
+            session_reply_bytes=random.choice([200, 100_000]),
+            pipeline_depth=random.randint(1, 4),
+            batch_bytes=random.choice([300, 4000]),
+            bundle_requests=random.choice([1, 4]),
+            fetch_slots=random.choice([2, 256]),
+            fetch_bytes=random.choice([2000, 100_000]),
+            watch_bytes=random.choice([400, 100_000]),
+            crowded_bundles=random.choice([0, 1, 4]),
+            takes_fast_path=random.random() < 0.8,
+            tick_s=0.1,
+        )
+    except Unsavable as error:
+        return Run(seed, str(error), size, 0, 0, 0, 0, 0, 0, "")
     violation = None
     try:
         _Schedule(cluster, random, workload, plays_tricks=app is None).run()
@@ -125,10 +129,14 @@ class _Schedule:
 
     def run(self) -> None:
         cluster, random = self._cluster, self._random
-        self._set_the_scene()
+        # A plot of several steps seldom plays out amid other faults, so some runs have few.
+        is_calm = random.random() < 0.2
+        self._set_the_scene(is_calm)
         faults = self._mishaps.choices(self._plays_tricks)
-        for _ in range(random.randint(2, 7)):
+        for _ in range(0 if is_calm else random.randint(2, 7)):
             self._world.after(random.uniform(0, _FAULTY_S), random.choice(faults))
+        if is_calm:
+            self._world.after(random.uniform(0.1, 1), random.choice(self._mishaps.plots))
         for _ in range(random.choice([0, 0, 0, 1, 2])):
             self._world.after(random.uniform(0, _FAULTY_S), self._mishaps.change_members)
         if len(cluster.versions) > 1 and random.random() < 0.7:
@@ -196,8 +204,14 @@ class _Schedule:
                 return False
         return True
 
-    def _set_the_scene(self) -> None:
+    def _set_the_scene(self, is_calm: bool) -> None:
         cluster, random, network = self._cluster, self._random, self._cluster.network
+        for label in self._labels:
+            cluster.client(label)
+        if random.random() < 0.5:
+            self._world.after(random.choice([0, 1]), self._watch)
+        if is_calm:
+            return
         network.latency_s = random.choice([0.001, 0.005, 0.02])
         network.jitter_s = random.choice([0.0, 0.002, 0.03])
         network.loss = random.choice([0.0, 0.0, 0.02, 0.1])
@@ -221,10 +235,6 @@ class _Schedule:
                 self._mishaps.switch_twins()
             else:
                 cluster.corrupt(id, BEHAVIOURS[name](Random(random.random())))
-        for label in self._labels:
-            cluster.client(label)
-        if random.random() < 0.5:
-            self._world.after(random.choice([0, 1]), self._watch)
         if self._plays_tricks and random.random() < 0.3:
             cluster.client("carol").mischief = random.choice(MISCHIEF)
 
