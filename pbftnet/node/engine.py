@@ -123,7 +123,7 @@ class Engine:
     def _flush(self, is_awaited: bool) -> bool:
         """Returns whether a sync was needed and is already over."""
         store, now = self._store, time.monotonic()
-        # Outcomes reach the disk soon, so that changed code is checked against them after a kill.
+        # Outcomes reach the disk soon, so that changed code meets them even after a power cut.
         is_stale = (
             store.synced < store.appended and now > self._flushed_at + self._limits.tick_s / 2
         )

@@ -10,7 +10,6 @@ from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.committee import tolerated_faults
 from pbftnet.protocol.wire.encoding import Wire
 from pbftnet.simulation.cluster import Simulation, new_member
-from pbftnet.simulation.faults.behaviours import HideAcceptances
 from pbftnet.simulation.network import Address, Rule
 from pbftnet.simulation.world import cheap_signer
 
@@ -45,17 +44,13 @@ class Mishaps:
         self.corrupted: set[int] = set()
         """Those whose state has been changed behind their back."""
 
-    @property
-    def plots(self) -> list[Callable[[], None]]:
-        return [self._hide_a_slot, self._strand_a_commit]
-
     def choices(self, knows_the_application: bool) -> list[Callable[[], None]]:
         return [
             *(self._split, self._drop_a_kind, self._drop_a_kind, self._pause, self._skew_a_clock),
             *(self._crash, self._crash_after_sending, self._crash_after_sending, self._crash_all),
-            *(self._unseat_primary, self._unseat_primary, self._strand_a_commit, self._wipe),
+            *(self.unseat_primary, self.unseat_primary, self._strand_a_commit, self._wipe),
             *(self._strand_a_commit, self._leave_one_behind, self.switch_twins),
-            *(self._stop, self._stop_all, self._damage, self._hide_a_slot),
+            *(self._stop, self._stop_all, self._damage),
             *([self._corrupt_state] if knows_the_application else []),
         ]
 
@@ -63,7 +58,7 @@ class Mishaps:
         """Code arrives node by node, before or after the switch. One may lack the old version."""
         cluster, random = self._cluster, self._random
         for id in list(cluster.nodes):
-            only_new = random.random() < 0.3 and self._impair(id)
+            only_new = random.random() < 0.3 and self.impair(id)
             versions = cluster.versions[-1:] if only_new else cluster.versions
             self._world.after(random.uniform(0, 0.6), cluster.install, id, versions)
         self._world.after(0.3, self._approve, Change(version=cluster.versions[-1]))
@@ -71,7 +66,7 @@ class Mishaps:
     def _any_member(self) -> int:
         return self._random.choice(list(self._cluster.nodes))
 
-    def _primary(self) -> int:
+    def primary(self) -> int:
         cluster = self._cluster
         members = [node for node in cluster.nodes.values() if node.id in cluster.committee.by_id]
         latest = max(members, key=lambda node: (node.status.committee.epoch, node.view))
@@ -113,50 +108,11 @@ class Mishaps:
         rule = self._cluster.network.drop(kind, m.Decisions, to=to)
         self._for_a_while(f"no {kind.__name__} reaches {sorted(map(str, to))}", rule)
         self._call()
-        self._world.after(self._random.uniform(0.03, 0.2), self._unseat_primary)
+        self._world.after(self._random.uniform(0.03, 0.2), self.unseat_primary)
 
-    def _hide_a_slot(self) -> None:
-        """One backup alone prepares a batch, and misses a view in which the primary denies it."""
-        cluster, network, primary = self._cluster, self._cluster.network, self._primary()
-        committee = cluster.committee
-        backups = [id for id in committee.by_id if id != primary]
-        self._random.shuffle(backups)
-        if primary in self.impaired or not self._impair(primary):
-            return
-        cluster.corrupt(primary, HideAcceptances(self._random))
-        holder, view = backups[0], cluster[primary].view
-        starved = set(backups[1 : len(committee.members) - committee.quorum + 1])
-
-        def is_of_that_view(message: Wire) -> bool:
-            return getattr(getattr(message, "prepare", message), "view", view) == view
-
-        rules = [
-            network.drop(m.Checkpoint),
-            network.drop(m.PrePrepare, to=starved, when=is_of_that_view),
-            network.drop(m.Prepare, to=set(cluster.nodes) - {holder}, when=is_of_that_view),
-            network.drop(
-                m.ViewChange,
-                senders={holder},
-                when=lambda each: getattr(each, "view", 0) == view + 1,
-            ),
-            network.drop(
-                m.Prepare,
-                m.Commit,
-                m.Decisions,
-                to={holder},
-                when=lambda each: not is_of_that_view(each),
-            ),
-        ]
-        self._world.note(f"only {holder} is to prepare what {primary} proposes next")
-        self._world.after(1.2, network.lift, *rules)
-        self._call()
-        self._world.after(0.15, cluster[primary].driver.resign)
-        self._world.after(0.3, self._call)
-        self._world.after(self._random.uniform(0.5, 0.9), self._unseat_primary)
-
-    def _unseat_primary(self) -> None:
+    def unseat_primary(self) -> None:
         if not self.is_healed:
-            links, primary = self._cluster.links, self._primary()
+            links, primary = self._cluster.links, self.primary()
             self._world.note(f"the connections of primary {primary} are reset")
             links.severed.add(primary)
             links.reconcile()
@@ -182,7 +138,7 @@ class Mishaps:
             self._crash(id)
 
     def _crash_after_sending(self) -> None:
-        node = self._cluster[self._random.choice([self._primary(), self._any_member()])]
+        node = self._cluster[self._random.choice([self.primary(), self._any_member()])]
         kind = self._random.choice([m.Prepare, m.Prepare, m.Commit, m.ViewChange, m.Checkpoint])
 
         def after_sending(vote: Wire) -> None:
@@ -202,7 +158,7 @@ class Mishaps:
         for id in list(self._cluster.nodes):
             self._stop(id)
 
-    def _impair(self, id: int) -> bool:
+    def impair(self, id: int) -> bool:
         if (
             len(self.impaired | {id}) > self._cluster.committee.f
             or self._cluster.calls.has_approvals
@@ -212,7 +168,7 @@ class Mishaps:
         return True
 
     def _wipe(self) -> None:
-        if self._impair(id := self._any_member()):
+        if self.impair(id := self._any_member()):
             self._crash(id)
             self._world.note(f"{id} loses its disk")
             self._cluster[id].wipe()
@@ -220,7 +176,7 @@ class Mishaps:
     def _damage(self) -> None:
         """The node must refuse to start, or else keep every promise."""
         cluster, random, id = self._cluster, self._random, self._any_member()
-        if not (cluster[id].is_up and self._impair(id)):
+        if not (cluster[id].is_up and self.impair(id)):
             return
         cluster.stop(id)
         files = cluster[id].disk.files
@@ -240,7 +196,7 @@ class Mishaps:
 
     def _corrupt_state(self) -> None:
         cluster, id = self._cluster, self._any_member()
-        if id not in self.impaired and cluster[id].is_up and self._impair(id):
+        if id not in self.impaired and cluster[id].is_up and self.impair(id):
             self._world.note(f"the state of {id} goes wrong")
             cluster.corrupt(id)
             self.corrupted.add(id)

@@ -18,6 +18,7 @@ from pbftnet.simulation.cluster import CLIENT_NAMES, Simulation
 from pbftnet.simulation.faults.behaviours import BEHAVIOURS
 from pbftnet.simulation.mishaps import Mishaps
 from pbftnet.simulation.monitors.observed import needs_validation
+from pbftnet.simulation.plots import Plots
 from pbftnet.simulation.workloads import (
     Journal,
     LastingJournal,
@@ -130,13 +131,14 @@ class _Schedule:
     def run(self) -> None:
         cluster, random = self._cluster, self._random
         # A plot of several steps seldom plays out amid other faults, so some runs have few.
-        is_calm = random.random() < 0.2
+        is_calm = random.random() < 0.4
         self._set_the_scene(is_calm)
         faults = self._mishaps.choices(self._plays_tricks)
         for _ in range(0 if is_calm else random.randint(2, 7)):
             self._world.after(random.uniform(0, _FAULTY_S), random.choice(faults))
         if is_calm:
-            self._world.after(random.uniform(0.1, 1), random.choice(self._mishaps.plots))
+            plots = Plots(cluster, random, self._mishaps, self._call).choices(self._plays_tricks)
+            self._world.after(random.uniform(0.1, 1), random.choice(plots))
         for _ in range(random.choice([0, 0, 0, 1, 2])):
             self._world.after(random.uniform(0, _FAULTY_S), self._mishaps.change_members)
         if len(cluster.versions) > 1 and random.random() < 0.7:
@@ -235,7 +237,7 @@ class _Schedule:
                 self._mishaps.switch_twins()
             else:
                 cluster.corrupt(id, BEHAVIOURS[name](Random(random.random())))
-        if self._plays_tricks and random.random() < 0.3:
+        if self._plays_tricks and random.random() < 0.7:
             cluster.client("carol").mischief = random.choice(MISCHIEF)
 
     def _heal(self) -> None:

@@ -8,7 +8,7 @@ import pytest
 from pbftnet.simulation import run_seed
 from tests.protocol.seeded_bugs import BUGS
 
-SEEDS_TO_CATCH_A_BUG = 300
+SEEDS_TO_CATCH_A_BUG = 400
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
@@ -16,7 +16,7 @@ def test_random_runs_break_no_promise(first):
     runs = [run_seed(seed) for seed in range(first, first + 50)]
     assert [(run.seed, run.violation) for run in runs if run.violation] == []
     assert all(run.stable for run in runs)
-    assert sum(run.views > 0 for run in runs) > len(runs) / 2
+    assert sum(run.views > 0 for run in runs) > len(runs) / 3
 
 
 @pytest.mark.parametrize("name", BUGS)

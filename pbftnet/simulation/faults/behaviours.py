@@ -199,7 +199,11 @@ class LieInViewChange(Behaviour):
             evidence = tuple(
                 self._lie(me, each)
                 if each.signer == me.status.id
-                else replace(each, prepared=(), accepted=())
+                else replace(
+                    each,
+                    prepared=(),
+                    accepted=(m.Acceptance(each.sequence + 1, 0, NULL_BATCH.digest),),
+                )
                 for each in message.view_changes
             )
             digest = new_view_digest(evidence)
