@@ -22,10 +22,10 @@ class World:
         self.random = Random(seed)
         self.now = 0.0
         self.trace = trace
-        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._scheduled = 0
 
-    def after(self, delay_s: float, action: Callable[..., None], *arguments: Any) -> None:
+    def after(self, delay_s: float, action: Callable[..., object], *arguments: Any) -> None:
         self._scheduled += 1
         heapq.heappush(self._events, (self.now + delay_s, self._scheduled, action, arguments))
 

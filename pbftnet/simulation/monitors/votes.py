@@ -67,12 +67,15 @@ class VoteMonitor:
         }
         if len(genuine) < least_quorum(self.committees[epoch]):
             raise Violation(f"replica {id} entered view {view} without a quorum's word")
-        for certificate in (c for each in new_view.view_changes for c in each.prepared):
+        prepared = [claim for each in new_view.view_changes for claim in each.prepared]
+        accepted = [claim for each in new_view.view_changes for claim in each.accepted]
+        claims = [(c.sequence, c.view, c.digest) for c in prepared]
+        claims += [(c.sequence, c.view, c.digest) for c in accepted]
+        for certificate in prepared:
             rivals = (
-                claim.view
-                for each in new_view.view_changes
-                for claim in (*each.prepared, *each.accepted)
-                if claim.sequence == certificate.sequence and claim.digest != certificate.digest
+                at
+                for sequence, at, digest in claims
+                if sequence == certificate.sequence and digest != certificate.digest
             )
             if certificate.view >= max(rivals, default=0):
                 self._carried[epoch, view, certificate.sequence] = certificate.digest
