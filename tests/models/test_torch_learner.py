@@ -91,10 +91,21 @@ def test_state_that_could_not_be_loaded_is_refused_before_joining():
         learner.check(assigned(published(learner.module)))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_a_learner_uses_the_gpu():
-    learner = learner_of(nn.Linear(4, 1))
-    assert changed(learner, published(nn.Linear(4, 1))) and learner.module.weight.is_cuda
+def test_an_optimizers_state_moves_with_the_module():
+    module = nn.Linear(4, 1)
+    optimizer = torch.optim.Adagrad(module.parameters())
+    # A move to a GPU keeps each parameter's identity. One to "meta" does only in this mode.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        TorchLearner(module, [], print, keep=[optimizer], device="meta")
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert optimizer.state[module.weight]["sum"].is_meta
+
+
+def test_a_module_that_its_owner_has_placed_stays_there():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1, device="meta"))
+    assert learner_of(module).device.type == "meta" and module[0].weight.is_cpu
 
 
 def test_every_kind_of_batch_goes_to_the_device():

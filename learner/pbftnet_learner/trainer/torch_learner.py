@@ -21,9 +21,9 @@ class TorchLearner(Learner):
     """Each round loads the task's weights into `module`, and calls `step` with every batch.
 
     The module may be wrapped, and may hold frozen layers that the task lacks. It and each batch's
-    tensors go to `device`, by default a GPU if there is one. The `state_dict` of everything in
-    `keep`, such as an optimizer, outlasts a restart. `metrics` gives a batch's mean values, such as
-    `{"accuracy": 0.9}`, for a publisher's `guide`.
+    tensors go to `device`. By default that is a GPU if there is one, and a module that is on GPUs
+    already stays there. The `state_dict` of everything in `keep`, such as an optimizer, outlasts a
+    restart. `metrics` gives a batch's mean values, such as `{"accuracy": 0.9}`, for a `guide`.
     """
 
     def __init__(
@@ -37,13 +37,13 @@ class TorchLearner(Learner):
         metrics: Callable[[Any], Mapping[str, Any]] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        self.device = best_device() if device is None else torch.device(device)
-        self.module = module.to(self.device)
+        self.module = module
         self._loader = loader
         self._step = step
         self._epochs = epochs
         self._kept = KeptState(module, keep)
         self._metrics = metrics
+        self.device = self._place(device)
 
     def check(self, assignment: Assignment) -> None:
         self._bind(assignment)
@@ -86,6 +86,19 @@ class TorchLearner(Learner):
     def load(self, saved: bytes) -> None:
         if saved and not self._kept.load(saved):
             raise foreign_state(self)
+
+    def _place(self, device: torch.device | str | None) -> torch.device:
+        """Gives the device for batches."""
+        gpus = [each.device for each in self.module.parameters() if not each.is_cpu]
+        if device is None and gpus:
+            return gpus[0]
+        chosen = best_device() if device is None else torch.device(device)
+        self.module.to(chosen)
+        for optimizer in self._kept.optimizers():
+            if optimizer.state:
+                # Loading moves each state to its parameter's device.
+                optimizer.load_state_dict(optimizer.state_dict())
+        return chosen
 
     def _bind(self, assignment: Assignment) -> Binding:
         """Refuse a module whose training would not arrive in the task's model."""
