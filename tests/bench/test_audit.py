@@ -1,7 +1,7 @@
 """The check at the end of each run must be able to fail."""
 
-import itertools
 from collections import Counter
+from copy import replace
 
 import pytest
 
@@ -49,18 +49,14 @@ async def test_any_application_is_checked_by_its_count(
 
 
 async def test_a_replica_that_replied_differently_is_seen():
-    numbers = itertools.count()
+    # A real one would stop itself, sooner or later than the audit looks.
+    class OneOdd(Cluster):
+        async def reports(self):
+            found = await super().reports(60)
+            return found | {0: replace(found[0], history=bytes(32))}
 
-    class Odd(Tally):
-        def __init__(self):
-            super().__init__()
-            self.is_odd = next(numbers) == 0
-
-        def execute(self, request, context):
-            return self.is_odd
-
-    async with pbftnet.LocalCluster(Odd, nodes=4) as local:
-        cluster = Cluster(Settings(timeout=0.5), local.config, Supervisor())
+    async with pbftnet.LocalCluster(Tally, nodes=4) as local:
+        cluster = OneOdd(Settings(timeout=0.5), local.config, Supervisor())
         cluster.clients.append(local.client)
         await local.client.submit(b"aa")
         while {r and r.requests for r in (await local.client.status()).values()} != {1}:

@@ -83,7 +83,7 @@ async def test_a_byzantine_primary_on_slow_links_is_replaced(tmp_path):
     result = await run(replace(settings, folder=str(tmp_path)))
     assert result.problems == []
     assert result.view_changes >= 1
-    assert result.p50_ms > 5 * 45
+    assert result.p50_ms > 4 * 45  # Request, pre-prepare, prepare and reply.
 
 
 async def test_a_flood_is_part_of_the_audit(tmp_path):
