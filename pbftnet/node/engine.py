@@ -125,7 +125,7 @@ class Engine:
         store, now = self._store, time.monotonic()
         # Outcomes reach the disk soon, so that changed code meets them even after a power cut.
         is_stale = (
-            store.synced < store.appended and now > self._flushed_at + self._limits.tick_s / 2
+            store.synced < store.appended and now > self._flushed_at + 2 * self._limits.tick_s
         )
         if not (is_awaited or is_stale or store.unsynced_bytes > _UNSYNCED_BYTES):
             return False

@@ -299,6 +299,9 @@ class Driver:
         replica = self._replica
         consensus, callers, catch_up = replica.consensus, replica.callers, replica.catch_up
         match message:
+            case m.Proposal() if message.epoch == consensus.committee.epoch:
+                wall_s = now + self._wall_offset_s
+                consensus.ordering.on_proposal(sender, message, message.batch, now, wall_s)
             case m.ReplyMacs():
                 callers.replies.on_macs(sender, message)
             case m.RelayedQueries() if consensus.may_vote:

@@ -51,6 +51,7 @@ class Limits:
     clock_skew_s: float = 10.0
     pipeline_depth: int = 8
     takes_fast_path: bool = True
+    early_batch_bytes: int = 2 * KIB
     batch_bytes: int = MIB
     crowded_bundles: int = 4
     bundle_bytes: int = 512 * KIB

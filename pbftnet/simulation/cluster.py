@@ -29,6 +29,7 @@ _SMALL = Limits(
     chunk_bytes=512,
     segment_bytes=4096,
     tick_s=0.05,
+    early_batch_bytes=-1,
 )
 
 

@@ -63,6 +63,8 @@ def run_seed(
     """Run one random schedule. `clients` are the names that the callers have."""
     random = Random(f"schedule {seed}")
     interval, size = random.choice([2, 2, 3, 4]), random.choice(_SIZES)
+    # A plot of several steps seldom plays out amid other faults, so some runs have few.
+    is_calm = random.random() < 0.4
     try:
         cluster = Simulation(
             size,
@@ -84,13 +86,14 @@ def run_seed(
             watch_bytes=random.choice([400, 100_000]),
             crowded_bundles=random.choice([0, 1, 4]),
             takes_fast_path=random.random() < 0.8,
+            early_batch_bytes=-1 if is_calm else random.choice([-1, 2000]),
             tick_s=0.1,
         )
     except Unsavable as error:
         return Run(seed, str(error), size, 0, 0, 0, 0, 0, 0, "")
     violation = None
     try:
-        _Schedule(cluster, random, workload, plays_tricks=app is None).run()
+        _Schedule(cluster, random, workload, plays_tricks=app is None).run(is_calm)
     except PbftnetError as error:
         violation = str(error)
     honest = [node for node in cluster.nodes.values() if node.is_honest]
@@ -128,10 +131,8 @@ class _Schedule:
         self._labels = (first, f"{first}.2", f"{first}.3", *others)
         self._keyed: dict[str, Any] = {}
 
-    def run(self) -> None:
+    def run(self, is_calm: bool) -> None:
         cluster, random = self._cluster, self._random
-        # A plot of several steps seldom plays out amid other faults, so some runs have few.
-        is_calm = random.random() < 0.4
         self._set_the_scene(is_calm)
         faults = self._mishaps.choices(self._plays_tricks)
         for _ in range(0 if is_calm else random.randint(2, 7)):

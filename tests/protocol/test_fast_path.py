@@ -126,3 +126,33 @@ def test_a_primary_that_relays_nothing_soon_delays_nobody():
         started = cluster.world.now
         crowd(cluster, call)
         assert cluster.world.now - started < 0.02
+
+
+def test_backups_sync_while_the_primary_does():
+    def latency(**limits):
+        cluster = Simulation(**limits)
+        for node in cluster.nodes.values():
+            node.sync_s = 0.01
+        commit(cluster, *range(20))
+        started = cluster.world.now
+        commit(cluster, *range(40))
+        return cluster.world.now - started
+
+    assert latency(early_batch_bytes=2000) < 0.8 * latency()
+
+
+def test_a_primary_that_forgets_what_it_sent_ahead_contradicts_no_vote():
+    cluster = Simulation(early_batch_bytes=2000)
+    commit(cluster, *range(20))
+    cluster[0].sync_s = 10
+    sent = record(cluster, m.Proposal)
+    cluster.network.drop(m.Proposal, to={3})
+    cluster.submit("a")
+    cluster.run_until(lambda: sent)
+    cluster[0].disk.crash(Random(2)), cluster[0].crash(loses_power=False)
+    cluster[0].sync_s = 0.0005
+    cluster[0].start()
+    commit(cluster, "b", client="bob")
+    cluster.run_until_quiet()
+    assert sorted(cluster[3].executed[20:]) == ["a", "b"]
+    assert not any(node.status.evidence for node in cluster.nodes.values())

@@ -21,8 +21,12 @@ from pbftnet.protocol.wire.messages import (
     EquivocationProof,
     Prepare,
     PrePrepare,
+    Proposal,
 )
 from pbftnet.protocol.wire.records import Accepted, Prepared
+
+_SLOW_SYNC_S = 0.00025
+"""A quicker sync takes less time than one more message to each backup."""
 
 
 class Slot:
@@ -118,17 +122,25 @@ class Ordering:
 
     def propose(self, batch: Batch, now: float) -> None:
         sequence = self.next_sequence
+        if batch.size <= self._limits.early_batch_bytes and self.sync_s > _SLOW_SYNC_S:
+            self._outbox.send(None, Proposal(self._committee.epoch, self.view, sequence, batch))
         self._backlog.store(sequence, batch)
         prepare = self._accept(sequence, batch.digest, now)
         self._outbox.broadcast_after_sync(PrePrepare(prepare, batch))
 
     def on_pre_prepare(self, message: PrePrepare, now: float, wall_s: float) -> None:
         prepare, batch = message.prepare, message.batch
-        sequence = prepare.sequence
         if prepare.digest != batch.digest:
             raise ProtocolError("a pre-prepare names another batch than it carries")
+        self.on_proposal(prepare.signer, prepare, batch, now, wall_s)
+        self.on_prepare(prepare, now)
+
+    def on_proposal(
+        self, sender: int, place: Prepare | Proposal, batch: Batch, now: float, wall_s: float
+    ) -> None:
+        sequence = place.sequence
         slot = self._slot(sequence, now)
-        if slot is None or not self._is_fresh(prepare, slot):
+        if slot is None or sender != self.primary or not self._is_fresh(place, slot):
             self._backlog.offer(sequence, batch)
         elif not self._may_vote:
             self._backlog.store(sequence, batch)
@@ -141,7 +153,6 @@ class Ordering:
             self._outbox.broadcast_after_sync(self._accept(sequence, batch.digest, now))
         else:
             self._backlog.offer(sequence, batch)
-        self.on_prepare(prepare, now)
 
     def on_prepare(self, prepare: Prepare, now: float) -> None:
         slot = self._slot(prepare.sequence, now)
@@ -272,12 +283,11 @@ class Ordering:
             slot = self.slots[sequence] = Slot(now)
         return slot
 
-    def _is_fresh(self, prepare: Prepare, slot: Slot) -> bool:
+    def _is_fresh(self, place: Prepare | Proposal, slot: Slot) -> bool:
         return (
             self.active
-            and prepare.view == self.view
-            and prepare.signer == self.primary
-            and prepare.sequence > max(self._carried, self._backlog.executed)
+            and place.view == self.view
+            and place.sequence > max(self._carried, self._backlog.executed)
             and slot.accepted_view < self.view
         )
 

@@ -67,6 +67,18 @@ class PrePrepare(Wire, tag=7):
     batch: Batch
 
 
+class Proposal(Wire, tag=36):
+    """A small batch, sent ahead of its pre-prepare so that the backups sync while the primary does.
+
+    It is no vote. Should a crash make the primary forget it, that view is lost and nothing else.
+    """
+
+    epoch: Count
+    view: Count
+    sequence: Count
+    batch: Batch
+
+
 class Forward(Wire, tag=8):
     bundle: Bundle
 
@@ -434,6 +446,7 @@ PeerMessage = (
     Prepare
     | Commit
     | PrePrepare
+    | Proposal
     | Forward
     | EquivocationProof
     | Checkpoint

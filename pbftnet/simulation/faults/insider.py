@@ -68,6 +68,9 @@ class Insider:
 class Behaviour:
     """Honest. A subclass overrides `alter`, and perhaps `hear` and `release`."""
 
+    proposes_early = False
+    """Otherwise it drops what would give its true batch away."""
+
     def __init__(self, random: Random) -> None:
         self.random = random
 
@@ -78,6 +81,7 @@ class Behaviour:
         sends = [
             send
             for to, message in messages
+            if self.proposes_early or not isinstance(message, m.Proposal)
             for each in (me.peers if to is None else (to,))
             for send in self.alter(me, each, message)
         ]

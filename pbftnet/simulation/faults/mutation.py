@@ -17,6 +17,8 @@ from pbftnet.simulation.faults.insider import Behaviour, Insider, Send
 
 
 class Mutate(Behaviour):
+    proposes_early = True
+
     def __init__(self, random: Random) -> None:
         super().__init__(random)
         self._rate = random.choice([0.05, 0.3, 0.9])
