@@ -126,7 +126,9 @@ class Mishaps:
         self._cluster.pause(self._any_member(), self._random.choice([0.3, 1.5]))
 
     def _skew_a_clock(self) -> None:
-        self._cluster[self._any_member()].clock_error_s = 3600
+        """Only one, since a quorum of wrong clocks moves the agreed time for good."""
+        if all(node.clock_error_s < 3600 for node in self._cluster.nodes.values()):
+            self._cluster[self._any_member()].clock_error_s = 3600
 
     def _crash(self, id: int | None = None) -> None:
         id = self._any_member() if id is None else id

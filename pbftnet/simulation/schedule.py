@@ -201,7 +201,8 @@ class _Schedule:
         for id in self._mishaps.corrupted if is_heard else ():
             cluster.restart(id)
             status = cluster[id].status
-            if status.requests and (status.problems or cluster[id].executed != right.executed):
+            is_ill = status.problems and cluster[id].may_vote
+            if status.requests and (is_ill or cluster[id].executed != right.executed):
                 cluster.client(self._labels[-1]).submit(self._write())
                 cluster.run_for(0.5)
                 return False
