@@ -156,3 +156,13 @@ def test_a_primary_that_forgets_what_it_sent_ahead_contradicts_no_vote():
     cluster.run_until_quiet()
     assert sorted(cluster[3].executed[20:]) == ["a", "b"]
     assert not any(node.status.evidence for node in cluster.nodes.values())
+
+
+def test_a_primary_cannot_keep_a_refusal_from_its_client():
+    cluster = Simulation(crowded_bundles=0, sessions_per_client=1)
+    commit(cluster, "a")
+    commit(cluster, "b", client="alice.2")
+    cluster.network.drop(m.VouchedReply, m.Position, to={"alice"})
+    call = cluster.submit("c")
+    cluster.run_until(lambda: call.done, within_s=3)
+    assert call.failure.cause is m.Cause.SESSION_EXPIRED

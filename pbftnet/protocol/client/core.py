@@ -189,6 +189,9 @@ class ClientCore:
         waited = now - self._progress_at - limits.transfer_s(oldest.bundle.size)
         patience = max(limits.status_interval_s, 3 * self._latency_s) * (1 << self._retries)
         if waited >= min(patience, _LONGEST_RETRY * limits.timeout_s):
+            if self._retries:
+                # A refusal is not kept for a repeat, so a silent relay would hide it for ever.
+                self._stop_relaying(now)
             self._progress_at, self._retries = now, min(self._retries + 1, 4)
             self._resend(None)
             return
