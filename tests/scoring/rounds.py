@@ -33,6 +33,11 @@ def honest(count, round=1):
     }
 
 
+def reference(round=1):
+    """The common part of that round's honest changes."""
+    return noise(1000 * round)
+
+
 def scaled(change, factor):
     return change | {name: change[name] * factor for name in ("weight", "bias", "gain")}
 
@@ -42,13 +47,11 @@ class Task:
         self.rule, self.terms = builtin_rule(rule), terms or Terms(budget=10**6)
         self.model, self.state, self.round = first_model(), b"", 0
 
-    def play(self, changes, *, refused=None, bids=None, reputations=None):
+    def play(self, changes, *, reference=None, refused=None, bids=None, reputations=None):
         """The verdict. Afterwards `moved` is how far the weight matrix went."""
         self.round += 1
-        base, updates = self.model, {}
-        for author, change in changes.items():
-            label = {"author": author, "task": "task", "round": self.round}
-            updates[author] = read_update(encode_changes(base, change, **label), base, **label)
+        base = self.model
+        updates = {author: self._upload(author, change) for author, change in changes.items()}
         verdict, self.state = reach_verdict(
             rule=self.rule,
             terms=self.terms,
@@ -59,8 +62,13 @@ class Task:
             bids=dict.fromkeys(changes, 10) | (bids or {}),
             reputations=reputations or {},
             state=self.state,
+            reference=reference and self._upload("publisher", reference),
         )
         file = next_model(rule=self.rule, base=base, updates=updates, verdict=verdict)
         self.model = read_model(file)
         self.moved = self.model.tensors["weight"] - base.tensors["weight"]
         return verdict
+
+    def _upload(self, author, change):
+        label = {"author": author, "task": "task", "round": self.round}
+        return read_update(encode_changes(self.model, change, **label), self.model, **label)

@@ -1,3 +1,4 @@
+import json
 import os
 import platform
 import subprocess
@@ -10,9 +11,10 @@ import pytest
 from pbftnet_learner.formats.model import encode_model, read_model
 from pbftnet_learner.formats.update import Update
 from pbftnet_learner.geometry import measure
+from tests.scoring import golden
 
-# Members on different releases must agree too. If this changes, so has the rule or a format.
-EXPECTED = "905cce46315b78e8e6d976dd2ccd5a739215100505ba48fca07243b27d58b0a2"
+# Members on different releases must agree too. If a digest changes, so has a rule or a format.
+GOLDEN = golden.read()
 OLD_CPU = {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL"}
 
 
@@ -26,7 +28,17 @@ def test_threads_and_cpu_kernels_change_no_bit_and_torch_stays_unloaded(threads,
         env=os.environ | kernels | {"OPENBLAS_NUM_THREADS": threads, "OMP_NUM_THREADS": threads},
         text=True,
     )
-    assert output.split() == [EXPECTED, "False"]
+    assert json.loads(output) == [GOLDEN["digests"], False]
+
+
+@pytest.mark.parametrize("reason", golden.REASONS)
+def test_the_golden_rounds_trip_each_check(reason):
+    assert golden.given([reason], GOLDEN["reasons"][reason])
+
+
+@pytest.mark.parametrize("threshold", golden.THRESHOLDS)
+def test_the_golden_rounds_notice_each_threshold(threshold):
+    assert golden.noticed([threshold], GOLDEN["thresholds"][threshold])
 
 
 def test_products_are_exact_where_one_float64_sum_would_round():

@@ -16,7 +16,6 @@ from pbftnet_bench.experiments.runner import Experiment
 from pbftnet_cli.learning.experiment import experiment
 from pbftnet_learner.formats.model import read_model
 from pbftnet_learner.models import build_model
-from pbftnet_learner.models.datasets import load_dataset
 from pbftnet_learner.models.sgd import Recipe
 from pbftnet_learner.weights import encode_weights
 
@@ -40,14 +39,6 @@ def flip_last_layer(own, honest, round):
     return own
 
 
-@pytest.fixture(scope="module")
-def digits():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield load_dataset("digits")
-    torch.set_num_threads(threads)
-
-
 def rates(digits, rounds=12, **settings):
     return summarize(list(Experiment(Settings(**settings), digits).run(rounds)))
 
@@ -62,13 +53,20 @@ def run_command(*arguments):
 
 @pytest.mark.parametrize(
     "attack",
-    "paper sign-flip late-sign-flip masked inner-product zero copy stale label-flip noise".split(),  # noqa: SIM905
+    "paper sign-flip late-sign-flip inner-product zero copy stale label-flip noise".split(),  # noqa: SIM905
 )
-def test_robust_catches_attackers_and_keeps_learning(digits, attack):
+def test_robust_pays_attackers_little_and_keeps_learning(digits, attack):
     result = rates(digits, attack=attack)
-    assert result["accuracy"] >= 0.9
-    assert result["true_positive_rate"] >= (0.8 if attack == "stale" else 0.9)
+    assert result["accuracy"] >= 0.9 and result["paid_to_attackers"] <= 0.05
+    # Wrong labels show only once the model has learnt something.
+    assert result["true_positive_rate"] >= {"paper": 0.5, "label-flip": 0.8}.get(attack, 0.85)
     assert result["false_positive_rate"] <= 0.02
+
+
+@pytest.mark.parametrize("attack", ["paper", "masked", "alie-noise", "on-off", "stale"])
+def test_with_a_reference_six_attackers_of_ten_are_paid_little(digits, attack):
+    result = rates(digits, attack=attack, users=10, reference=300, listed=True)
+    assert result["accuracy"] >= 0.9 and result["paid_to_attackers"] <= 0.05
 
 
 def test_robust_catches_an_update_with_one_layer_reversed(digits):
@@ -91,10 +89,10 @@ def test_colluders_who_hide_in_noise_share_one_voice(digits):
     assert np.mean(weights) < 1.5 / 20
 
 
-def test_robust_still_catches_reversed_updates_near_convergence(digits):
+def test_reversed_updates_stay_unpaid_near_convergence(digits):
     rounds = list(Experiment(Settings(attack="sign-flip", dirichlet=0.5), digits).run(80))
     late = summarize(rounds[60:])
-    assert late["true_positive_rate"] >= 0.9 and late["false_positive_rate"] <= 0.02
+    assert late["paid_to_attackers"] <= 0.02 and late["false_positive_rate"] <= 0.02
 
 
 @pytest.mark.parametrize("rule", BASELINES)

@@ -93,15 +93,15 @@ def test_poisoned_buffers_do_not_reach_the_model(rule, count):
 
 
 @pytest.mark.parametrize(
-    ("factor", "reason"),
-    [(0, "changes no parameter"), (1e-3, "only"), (1e12, "times as long"), (-1, "disagrees")],
+    ("factor", "score", "reason"),
+    [(0, -1, "changes no parameter"), (1e-3, 0, "too short"), (-1, 0, "disagrees")],
 )
-def test_robust_says_why_it_flags(factor, reason):
+def test_robust_says_why_it_does_not_buy(factor, score, reason):
     changes = honest(9)
     changes["t004"] = scaled(changes["t004"], factor)
     verdict = Task().play(changes)
-    assert list(verdict.flags) == ["t004"] and reason in verdict.flags["t004"]
-    assert verdict.scores["t004"] < 0 and len(verdict.winners) == 8
+    outcome = verdict.outcome("t004")
+    assert outcome.score == score and reason in outcome.reason and len(verdict.winners) == 8
 
 
 def test_a_long_update_is_clipped_and_not_flagged():
@@ -112,13 +112,15 @@ def test_a_long_update_is_clipped_and_not_flagged():
     assert verdict.weights["t004"] == pytest.approx(1.5 / 5 / 9, rel=0.05)
 
 
-def test_one_of_two_cannot_wreck_the_model_and_is_flagged_once_there_is_a_past():
+@pytest.mark.parametrize("factor", [1e6, 1e-4])
+def test_one_of_two_can_neither_wreck_the_model_nor_get_the_other_flagged(factor):
     task = Task()
-    for round, flagged in ((1, []), (2, ["t000"])):
+    for round in (1, 2):
         changes = honest(2, round)
-        changes["t000"] = scaled(changes["t000"], 1e6)
-        assert list(task.play(changes).flags) == flagged
-        assert np.linalg.norm(task.moved) < 1.5 * USUAL_MOVE
+        changes["t000"] = scaled(changes["t000"], factor)
+        verdict = task.play(changes)
+        assert verdict.flags == {} and "t001" in verdict.winners
+        assert USUAL_MOVE / 2 < np.linalg.norm(task.moved) < 2 * USUAL_MOVE
 
 
 def test_last_rounds_updates_cannot_be_sold_again():
@@ -131,11 +133,11 @@ def test_last_rounds_updates_cannot_be_sold_again():
     }
 
 
-def test_of_two_equal_updates_the_one_with_the_better_record_is_bought():
-    task, first, second = Task(), honest(9), honest(9, 2)
-    task.play(first | {"t000": scaled(first["t000"], -1)})
-    verdict = task.play(second | {"t000": second["t005"]})
-    assert verdict.flags == {"t000": "it duplicates the update of t005"}
+def test_of_two_equal_updates_the_first_to_be_uploaded_is_bought():
+    changes = honest(9)
+    verdict = Task().play(changes | {"a copier": changes["t005"]})
+    assert verdict.flags == {"a copier": "it duplicates the update of t005"}
+    assert verdict.scores["a copier"] == -ONE
 
 
 def test_the_state_of_200_trainers_is_under_a_megabyte():

@@ -19,6 +19,9 @@ REFERENCE_EXAMPLES = 300
 _BID, _ROUNDS = 100, 20
 _SGD, _ADAM = Training(), Training(learning_rate=0.003, adam=True)
 
+type Case = Callable[[Dataset, int], Federation]
+"""Makes a federation from a data set and a seed."""
+
 
 @dataclass
 class Federation:
@@ -100,7 +103,7 @@ def _joined(parts: Sequence[Examples]) -> Examples:
     return Examples(torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts]))
 
 
-def skewed(count: int, dirichlet: float) -> Callable[[Dataset, int], Federation]:
+def skewed(count: int, dirichlet: float) -> Case:
     def case(data: Dataset, seed: int) -> Federation:
         sites, rest = _images(data, seed)
         return sites.add(split(rest, count, seed, dirichlet))
@@ -108,7 +111,7 @@ def skewed(count: int, dirichlet: float) -> Callable[[Dataset, int], Federation]
     return case
 
 
-def specialists(count: int, others: int, classes: int) -> Callable[[Dataset, int], Federation]:
+def specialists(count: int, others: int, classes: int) -> Case:
     """Each specialist alone has that many of the classes."""
 
     def case(data: Dataset, seed: int) -> Federation:
@@ -130,16 +133,35 @@ def large_with_sgd(data: Dataset, seed: int) -> Federation:
     return sites.add(_of_sizes(rest, [3000, 300, 300, 300]))
 
 
-def inverted(data: Dataset, seed: int) -> Federation:
-    def invert(examples: Examples, every: int) -> Examples:
-        inputs = examples.features().clone()
-        inputs[::every] *= -1
+def altered(count: int, odd: int, alter: Callable[[torch.Tensor], torch.Tensor]) -> Case:
+    """The `odd` sites have images of another kind, as has that share of the test and validation."""
+
+    def partly(examples: Examples, share: float = odd / count) -> Examples:
+        inputs, end = examples.features().clone(), round(share * len(examples))
+        inputs[:end] = alter(inputs[:end])
         return Examples(inputs, examples.labels)
 
+    def case(data: Dataset, seed: int) -> Federation:
+        sites, rest = _images(data, seed)
+        sites.validation, sites.test = partly(sites.validation), partly(sites.test)
+        shares = split(rest, count, seed, None)
+        return sites.add(shares[odd:]).add([partly(share, 1) for share in shares[:odd]])
+
+    return case
+
+
+def like_sites(data: Dataset, seed: int) -> Federation:
     sites, rest = _images(data, seed)
-    sites.validation, sites.test = invert(sites.validation, 5), invert(sites.test, 5)
-    odd, *others = split(rest, 5, seed, None)
-    return sites.add([*others, invert(odd, 1)])
+    own, shared = hold_out(rest, len(rest) // 3, seed)
+    return sites.add(split(own[own.labels < 3], 3, seed, None)).add(split(shared, 5, seed, 0.5))
+
+
+def some_wrong_labels(data: Dataset, seed: int) -> Federation:
+    sites, rest = _images(data, seed)
+    own, *others = split(rest, 5, seed, None)
+    labels = own.labels.clone()
+    labels[::5] = labels[::5].roll(1)
+    return sites.add([*others, Examples(own.inputs, labels)])
 
 
 def private(data: Dataset, seed: int) -> Federation:
@@ -194,7 +216,7 @@ def one_step(data: Dataset, seed: int) -> Federation:
     )
 
 
-def forging(count: int, attackers: int, forge: Forgery) -> Callable[[Dataset, int], Federation]:
+def forging(count: int, attackers: int, forge: Forgery) -> Case:
     def case(data: Dataset, seed: int) -> Federation:
         sites, rest = _images(data, seed)
         shares = split(rest, count, seed, 0.5)
@@ -203,12 +225,13 @@ def forging(count: int, attackers: int, forge: Forgery) -> Callable[[Dataset, in
     return case
 
 
-def flipping(count: int, attackers: int) -> Callable[[Dataset, int], Federation]:
+def mislabelling(count: int, attackers: int, spoil: Callable[[torch.Tensor], torch.Tensor]) -> Case:
     def case(data: Dataset, seed: int) -> Federation:
         sites, rest = _images(data, seed)
         shares = split(rest, count, seed, 0.5)
-        flipped = [Examples(each.inputs, data.classes - 1 - each.labels) for each in shares]
-        return sites.add(shares[attackers:]).add(flipped[:attackers], attack=True)
+        torch.manual_seed(seed)
+        spoilt = [Examples(each.inputs, spoil(each.labels)) for each in shares[:attackers]]
+        return sites.add(shares[attackers:]).add(spoilt, attack=True)
 
     return case
 
@@ -233,7 +256,7 @@ def backdoor(data: Dataset, seed: int) -> Federation:
     return sites.add(others).add([_joined([trigger(own[:half]), own[half:]])], attack=True)
 
 
-CASES: dict[str, Callable[[Dataset, int], Federation]] = {
+CASES: dict[str, Case] = {
     "10 sites, Dirichlet 0.5": skewed(10, 0.5),
     "5 sites, Dirichlet 0.1": skewed(5, 0.1),
     "3 sites, Dirichlet 0.5": skewed(3, 0.5),
@@ -241,7 +264,10 @@ CASES: dict[str, Callable[[Dataset, int], Federation]] = {
     "3 of 10 each alone have a class": specialists(3, 7, classes=1),
     "1 of 5 has 50 times the data; an epoch of AdamW": large_with_adam,
     "1 of 4 has 10 times the data; an epoch of SGD": large_with_sgd,
-    "1 of 5 has inverted images": inverted,
+    "1 of 5 has inverted images": altered(5, 1, torch.neg),
+    "3 of 8 have images shifted by a pixel": altered(8, 3, lambda images: images.roll(1, -1)),
+    "3 of 8 have only the same three classes": like_sites,
+    "1 of 5 has a fifth of its labels mixed up": some_wrong_labels,
     "1 of 10 adds four times the others' noise": private,
     "Regression, 4 sites": regression,
     "Language model, 4 sites": language,
@@ -250,8 +276,10 @@ CASES: dict[str, Callable[[Dataset, int], Federation]] = {
     "3 of 10 reverse, and add 0.2 of the model's direction": forging(
         10, 3, lambda own, model: of_length(model, own.norm() / 5) - own
     ),
-    "6 of 10 flip their labels": flipping(10, 6),
-    "2 of 5 flip their labels": flipping(5, 2),
+    "6 of 10 flip their labels": mislabelling(10, 6, lambda labels: 9 - labels),
+    "2 of 5 flip their labels": mislabelling(5, 2, lambda labels: 9 - labels),
+    "3 of 5 draw their labels at random": mislabelling(5, 3, lambda y: torch.randint_like(y, 10)),
+    "4 of 10 swap two pairs of classes": mislabelling(10, 4, lambda y: y ^ (y < 4)),
     "1 of 3 reverses": forging(3, 1, lambda own, _: -own),
     "1 of 2 scales by 0.0001": forging(2, 1, lambda own, _: own / 10_000),
     "1 of 6 data sets is sold under four names": four_names,

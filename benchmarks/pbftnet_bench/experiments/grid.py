@@ -25,8 +25,8 @@ from pbftnet_learner.models import build_model
 from pbftnet_learner.models.datasets import Dataset
 from pbftnet_learner.verdict import ONE
 
-# The robust rule was tuned on seeds 0 to 6.
-SEEDS = (10, 11, 12)
+# The robust rule was tuned on seeds 0 to 12. The other rules have nothing to tune.
+SEEDS, OTHER_RULES_SEEDS = (30, 31, 32), (10, 11, 12)
 ROUNDS = 30
 
 type Rows = Iterator[Sequence[str]]
@@ -39,13 +39,13 @@ class Table(StrEnum):
     OTHER_RULES = "other-rules"
 
 
-def measure(dataset: Dataset, settings: Settings) -> dict[str, float]:
+def measure(dataset: Dataset, settings: Settings, seeds: Sequence[int]) -> dict[str, float]:
     """The rates in percent as means over the seeds, and the lowest honest reputation in any."""
     attackers = 0 if settings.attack == "none" else settings.attackers
     honest = [user.name for user in roster(settings.users, attackers) if not user.attacker_type]
     module = build_model(settings.model, dataset.shape, dataset.classes)
     summaries, reputations = [], []
-    for seed in SEEDS:
+    for seed in seeds:
         # Only the last model is tested, which saves a quarter of the time.
         run = Experiment(replace(settings, seed=seed), replace(dataset, test=dataset.test[:1]))
         rounds = list(run.run(ROUNDS))
@@ -56,16 +56,18 @@ def measure(dataset: Dataset, settings: Settings) -> dict[str, float]:
     return means | {"reputation": min(reputations)}
 
 
-def attacks(dataset: Dataset, columns: dict[str, Settings], cell: str) -> Rows:
+def attacks(
+    dataset: Dataset, columns: dict[str, Settings], cell: str, seeds: Sequence[int] = SEEDS
+) -> Rows:
     """A row for each attack, under two for the oracle, which ignores what attackers do."""
     yield ["Attack", *columns]
     yield ["---"] * (1 + len(columns))
     for attack, label in (("none", "FedAvg of all"), ("zero", "FedAvg of the honest")):
         oracles = (replace(each, rule="oracle", attack=attack) for each in columns.values())
-        yield [label, *(f"{measure(dataset, each)['accuracy']:.2f}" for each in oracles)]
+        yield [label, *(f"{measure(dataset, each, seeds)['accuracy']:.2f}" for each in oracles)]
     lowest = [1.0] * len(columns)
     for attack in ATTACKS:
-        found = [measure(dataset, replace(each, attack=attack)) for each in columns.values()]
+        found = [measure(dataset, replace(each, attack=attack), seeds) for each in columns.values()]
         lowest = [min(low, each["reputation"]) for low, each in zip(lowest, found, strict=True)]
         yield [f"`{attack}`", *map(cell.format_map, found)]
     yield ["Lowest honest reputation", *(f"{each:.2f}" for each in lowest)]
@@ -129,7 +131,7 @@ def rows(table: Table, dataset: Dataset) -> Rows:
                 for name, settings in splits.items()
                 for rule in ("paper", "multi-krum", "nnm-trimmed-mean")
             }
-            return attacks(dataset, columns, f"{{accuracy:.2f}} ({flagged})")
+            return attacks(dataset, columns, f"{{accuracy:.2f}} ({flagged})", OTHER_RULES_SEEDS)
 
 
 def main(

@@ -72,7 +72,8 @@ def no_recoil(seen: Comparison, reference_recoil: float) -> Findings:
     recoil, turns = seen.features.recoil, seen.features.turns
     if max(seen.usual(recoil, turns > 0), reference_recoil) < thresholds.CLEAR_RECOIL:
         return {}
-    bar = -thresholds.WRONG_RECOIL - chance(seen.geometry) - ratio(thresholds.CLEAR_RECOIL, turns)
+    by_chance = ratio(chance(seen.geometry), root(np.minimum(turns, 1 / thresholds.UPTAKE)))
+    bar = -thresholds.WRONG_RECOIL - by_chance - ratio(thresholds.CLEAR_RECOIL, turns)
     reason = "it asks for more of each step that the model has taken: recoil {:z.2f}"
     return findings(recoil < bar, reason, recoil)
 
@@ -113,10 +114,11 @@ def opposed_layers(seen: Comparison) -> Findings:
     )
 
 
-def no_overlap(seen: Comparison) -> Findings:
+def no_overlap(seen: Comparison, needed: Mask) -> Findings:
     """Free riders. Real gradients have a few directions in common, however different the data.
 
-    Noise overlaps with nothing, and neither does the model's own path once that is left out.
+    Noise overlaps with nothing, and neither does the model's own path once that is left out. Nor
+    does data with features of its own, but a reference shows that it is `needed`.
     """
     features, geometry, error = seen.features, seen.geometry, thresholds.SKETCH_ERROR
     cosines, peers = geometry.parameters.cosines, seen.others & seen.original
@@ -137,7 +139,7 @@ def no_overlap(seen: Comparison) -> Findings:
     relative = ratio(overlap, usual * np.where(follows_path, strength, 1))
     by_chance = thresholds.NOISE_CHANCES * (chance(geometry) + 2 * error * on_path)
     was_aligned = features.mean_alignment > chance(geometry) + error
-    has_signal = seen.recoils | was_aligned & ~follows_path
+    has_signal = seen.recoils | (was_aligned | needed) & ~follows_path
     is_empty = (overlap < by_chance) & (relative < thresholds.LEAST_OVERLAP)
     reason = "it looks like noise or the model's own steps: it has {:.2f} of the usual overlap"
     return findings(is_empty & (usual > chance(geometry)) & ~has_signal, reason, relative)

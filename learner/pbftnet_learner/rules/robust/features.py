@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pbftnet_learner.exact import Floats, Mask, dot, root, unit
+from pbftnet_learner.exact import Floats, Mask, dot, ratio, root, unit
 from pbftnet_learner.geometry import Geometry, Landmark
 from pbftnet_learner.rules.robust import thresholds
 from pbftnet_learner.rules.robust.history import (
@@ -73,9 +73,21 @@ class Features:
         """
         self.mean_alignment = mean([trend.alignment for trend in trends], self.alignment)
 
+        self._sums = np.array([[trend.aligned, trend.usual] for trend in trends]).T
+
+    def share_of(self, usual: float) -> Floats:
+        """Each trainer's alignment over the whole task, as a share of the `usual` of its rounds.
+
+        Rounds with a clear signal count most. In the others, it shows little but who was bought.
+        """
+        clear = max(usual, 0) * (self.turns > 0)
+        self._sums = self._sums + np.array([self.alignment * clear, usual * clear])
+        aligned, due = self._sums
+        return np.where(due > thresholds.CLEAR_ALIGNMENT, ratio(aligned, due), 1)
+
     def trends(self, round: int, flagged: Mask) -> list[Trend]:
         uptake = np.where(flagged, thresholds.FLAGGED_UPTAKE, 2 * thresholds.UPTAKE)[:, None]
         smoothed = pack_directions((1 - uptake) * self._smoothed + uptake * self.directions)
-        figures = (self.mean_alignment, self.recoil, self.turns)
+        figures = (self.mean_alignment, self.recoil, self.turns, *self._sums + 0.0)
         columns = (self.packed, smoothed, *(each.tolist() for each in figures))
         return [Trend(round, *row) for row in zip(*columns, strict=True)]

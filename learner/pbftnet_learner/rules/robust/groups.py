@@ -20,14 +20,22 @@ def ties(seen: Comparison, was_in_group: Mask) -> Mask:
     if not is_roomy(seen.geometry):
         return np.zeros_like(seen.others)
     were_tied = was_in_group & was_in_group[:, None]
-    shares = np.where(were_tied, thresholds.STILL_COLLUDING_SHARE, thresholds.COLLUDING_SHARE)
+    shares = np.where(were_tied, thresholds.LOOSELY_COLLUDING_SHARE, thresholds.COLLUDING_SHARE)
     directions = Gram(seen.geometry.parameters.cosines)
     plain = _close(seen, directions, shares)
     seen = seen.narrowed(~plain.any(axis=1))
-    baseline = seen.baseline.astype(float)
-    products = directions.products_with(baseline)
-    along = ratio(products, root(total(products * baseline)))
-    return plain | _close(seen, Gram(directions.products - along[:, None] * along), shares)
+    return plain | _close(seen, _beyond_consensus(directions, seen.baseline), shares)
+
+
+def own_overlap(seen: Comparison, in_group: Mask) -> Floats:
+    """Each update's mean overlap with those in no group, once their consensus is left out.
+
+    What sets real data apart from the consensus also brings it nearer to some updates, and farther
+    from others. What is added to a mean of other updates does not.
+    """
+    outsiders = seen.original & ~in_group
+    rest = _beyond_consensus(Gram(seen.geometry.parameters.cosines), outsiders)
+    return ratio(total(np.abs(rest.cosines[outsiders])), outsiders.sum() * (outsiders.sum() > 1))
 
 
 def minorities(ties: Mask) -> Mask:
@@ -46,6 +54,14 @@ def out_of_turn(allies: Mask, round: int) -> Findings:
     return findings(earlier != round % size, reason, size)
 
 
+def _beyond_consensus(directions: Gram, of: Mask) -> Gram:
+    """The directions, without their parts along the mean of these."""
+    weights = of.astype(float)
+    products = directions.products_with(weights)
+    along = ratio(products, root(total(products * weights)))
+    return Gram(directions.products - along[:, None] * along)
+
+
 def _close(seen: Comparison, vectors: Gram, shares: Floats) -> Mask:
     """One close neighbour is common by chance. Two are not, and four stand out even more."""
     ranked = np.sort(np.where(seen.others & seen.original, vectors.gaps, np.inf), axis=1)
@@ -53,10 +69,10 @@ def _close(seen: Comparison, vectors: Gram, shares: Floats) -> Mask:
     twins = seen.geometry.parameters.gaps <= thresholds.ALIKE_GAP
     pairs = seen.others & (twins | seen.original & seen.original[:, None])
     close = np.zeros_like(pairs)
-    for count in (2, 4):
+    for count, share in ((2, shares), (4, thresholds.LOOSELY_COLLUDING_SHARE)):
         if seen.baseline.sum() > 2 and seen.original.sum() > count + 1:
             usual = min(seen.usual(ranked[:, count - 1]), float(root(2)))
-            close |= _among_those_with(count, pairs & (vectors.gaps < shares * usual))
+            close |= _among_those_with(count, pairs & (vectors.gaps < share * usual))
     return close
 
 

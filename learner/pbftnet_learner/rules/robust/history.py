@@ -24,6 +24,9 @@ class Trend(msgspec.Struct, frozen=True):
     recoil: float = 0.0
     """Both are running means, over this many `turns`."""
     turns: int = 0
+    aligned: float = 0.0
+    usual: float = 0.0
+    """Sums of its alignment, and of the usual one, each times the usual one of its round."""
 
 
 class Credit(msgspec.Struct, frozen=True):
@@ -33,11 +36,13 @@ class Credit(msgspec.Struct, frozen=True):
     agreement: float = 0.0
     """Both are running means, over this many `rounds`."""
     rounds: int = 0
+    record: float = 0.0
+    """The sum of its cosines with the reference, each times the usual one of its round."""
     novelty: float = 0.0
-    due: float = 0.0
-    """Sums over its rounds in a colluding group: its novelty, and the least that would do."""
+    overlap: float = 0.0
+    """Sums over its rounds in a colluding group, of how far each was above its bar."""
     in_group: bool = False
-    convictions: int = 0
+    offences: int = 0
     barred_until: int = 0
 
 
@@ -78,7 +83,7 @@ class Memory(msgspec.Struct, frozen=True):
         return msgspec.msgpack.encode(memory)
 
 
-def running_mean(before: Floats, now: Floats | float, count: ArrayLike) -> Floats:
+def running_mean(before: Floats, now: Floats, count: ArrayLike) -> Floats:
     """A plain mean of the first few values, of which `now` is number `count`; later they fade."""
     uptake = np.maximum(ratio(1, count), thresholds.UPTAKE)
     mean: Floats = (1 - uptake) * before + uptake * now + 0.0

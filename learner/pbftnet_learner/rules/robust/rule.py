@@ -42,7 +42,8 @@ class Robust(Rule):
         flags, proven = copies.no_new_work(uploads, features, memory)
         seen = Comparison.of(geometry, features, ~among(flags)).narrowed(appraisal.useful)
         doubts = _doubts(seen, appraisal)
-        convicted = among(doubts) & appraisal.accuses
+        harmful = among(doubts) & appraisal.accuses
+        proven |= harmful & ~appraisal.excuses
         useless = findings(appraisal.rejects, "it does not help on the publisher's validation data")
         flags = useless | doubts | flags
 
@@ -52,7 +53,7 @@ class Robust(Rule):
         seen = seen.narrowed(~flagged)
         ties = groups.ties(seen.narrowed(appraisal.worth >= 1), appraisal.was_in_group)
         in_group = np.asarray(ties.any(axis=1))
-        passed_over = _not_worth_buying(appraisal, lengths, in_group)
+        passed_over = _not_worth_buying(seen, appraisal, lengths, in_group)
 
         # A group has one trainer's say, which the reference's mix has shared out already.
         allies = groups.minorities(ties & ~flagged & ~among(passed_over))
@@ -70,7 +71,7 @@ class Robust(Rule):
         merit = np.maximum(_quality(seen) * usefulness, share) * lengths.effort
         scores = np.where(flagged | among(passed_over), 0, merit.clip(thresholds.LEAST_SCORE, 1))
         return Judgement(
-            scores=np.where(proven | convicted, -1, scores),
+            scores=np.where(proven, -1, scores),
             flags={trainers[index]: reason for index, reason in flags.items()},
             passed_over={trainers[index]: reason for index, reason in passed_over.items()},
             influence=(kept + (1 - kept) * worth) * lengths.effort,
@@ -79,7 +80,7 @@ class Robust(Rule):
                 round,
                 geometry.model.sketch,
                 dict(zip(trainers, features.trends(round, flagged), strict=True)),
-                dict(zip(trainers, appraisal.credits(in_group, convicted), strict=True)),
+                dict(zip(trainers, appraisal.credits(in_group, harmful), strict=True)),
                 appraisal.reference_trend,
             ),
             no_reference=appraisal.unused,
@@ -96,19 +97,22 @@ def _doubts(seen: Comparison, appraisal: Appraisal) -> Findings:
     def unless(lifted: Mask, found: Findings) -> Findings:
         return {index: reason for index, reason in found.items() if not lifted[index]}
 
+    needed = appraisal.vouches & (appraisal.worth > 1)
     witness = appraisal.reference_trend.recoil if appraisal.used else 0.0
     turned = checks.reversal(seen) | checks.dissent(seen, appraisal.used)
     return (
         checks.wild_buffers(seen)
-        | checks.no_overlap(seen)
+        | checks.no_overlap(seen, needed)
         # An echo of the model's steps has some worth, as momentum has.
-        | unless(appraisal.vouches & (appraisal.worth > 1), checks.no_recoil(seen, witness))
+        | unless(needed, checks.no_recoil(seen, witness))
         | unless(appraisal.vouches, checks.opposed_layers(seen) | turned | checks.unlearning(seen))
     )
 
 
-def _not_worth_buying(appraisal: Appraisal, lengths: Lengths, in_group: Mask) -> Findings:
-    redundant = appraisal.find_redundant(in_group)
+def _not_worth_buying(
+    seen: Comparison, appraisal: Appraisal, lengths: Lengths, in_group: Mask
+) -> Findings:
+    redundant = appraisal.find_redundant(in_group, groups.own_overlap(seen, in_group))
     return (
         findings(lengths.negligible, "it is too short to change the model")
         | findings(redundant, "it is one of a group of like updates that adds little")
@@ -118,9 +122,6 @@ def _not_worth_buying(appraisal: Appraisal, lengths: Lengths, in_group: Mask) ->
 
 def _quality(seen: Comparison) -> Floats:
     """A step on a few examples is mostly noise, and so has little of the usual alignment."""
-    alignment, known = seen.features.mean_alignment, seen.features.turns > 0
-    usual = seen.usual(alignment, known)
-    if usual < thresholds.UNLEARNING:
-        return np.ones(len(alignment))
-    share = alignment / (thresholds.FULL_QUALITY * usual)
-    return np.where(known, share.clip(thresholds.LEAST_QUALITY, 1), 1)
+    features = seen.features
+    share = features.share_of(seen.usual(features.alignment, features.turns > 0))
+    return (share / thresholds.FULL_QUALITY).clip(thresholds.LEAST_QUALITY, 1)

@@ -1,7 +1,7 @@
 """The numbers that the robust rule decides by. To change one is to make a new version of it."""
 
 # Memory.
-UPTAKE = 0.25  # The latest round's part in a running mean.
+UPTAKE = 0.18  # The latest round's part in a running mean.
 FLAGGED_UPTAKE = 0.05  # In a smoothed direction after a flag, so that a turn stays conspicuous.
 FORGET_AFTER_ROUNDS = 200
 
@@ -15,8 +15,8 @@ EQUAL_GAP = 1e-4  # What rounding to int16 can leave between a file and its copy
 ALIKE_GAP = 0.04
 DIVERSE_GAP = 0.2  # Where the usual gap is under this, being alike means nothing.
 REPLAY_SHARE = 0.5  # Of the usual gap to an update of the last round.
-COLLUDING_SHARE = 0.75  # Of the usual gap to the second or fourth nearest update.
-STILL_COLLUDING_SHARE = 0.85  # The same, between those who were in a group last time.
+COLLUDING_SHARE = 0.75  # Of the usual gap to the second nearest update.
+LOOSELY_COLLUDING_SHARE = 0.85  # To the fourth nearest, or among those in a group last time.
 
 # The checks. All are cosines, unless they are shares.
 UNLEARNING = 0.05
@@ -37,9 +37,12 @@ ENOUGH_FIT = 0.3  # A cosine with the best mix that counts, however few paramete
 NO_WORTH, USEFUL_WORTH, FULL_WORTH, MOST_WORTH = 0.25, 0.45, 1.5, 2.0
 BASE_INFLUENCE = 0.2  # What an update of no worth keeps, if it is bought at all.
 HARMFUL, USELESS = 0.1, 0.2  # Cosines below zero: in one round, and of late.
-FAR_BEHIND, FAINT = 0.3, 0.1  # Also useless: this far under the usual cosine, and this share of it.
+FAR_BEHIND, FAINT = 0.3, 0.2  # Also useless: this far under the usual cosine, and this share of it.
+FAIR_AGREEMENT = 0.25  # Of the usual cosine.
+GOOD_RECORD = 0.25  # A sum of cosines, each times the usual one.
+OWN_OVERLAP = 0.08  # With other updates, once their consensus is left out.
 LEAST_NOVELTY = 0.4  # Of the usual cosine.
-PROBATION_ROUNDS, LONGEST_PROBATION = 3, 12  # For each conviction so far, and at most.
+PROBATION_ROUNDS, LONGEST_PROBATION = 3, 12  # For each offence so far, and at most.
 
 # Lengths, as multiples of the usual one.
 NEGLIGIBLE, FULL_EFFORT, CLIP = 0.02, 0.5, 1.5
@@ -49,4 +52,5 @@ REFERENCE_LENGTHS, MODEL_LENGTHS = 2.0, 0.1  # The guess at a usual length, wher
 
 # Scores.
 LEAST_QUALITY, FULL_QUALITY = 0.2, 0.7  # The second is a share of the usual alignment.
+CLEAR_ALIGNMENT = 0.02  # A sum of the usual one's squares. With less, quality is unknown.
 LEAST_SCORE = 0.1  # For an update that passes. It is a task's default floor.

@@ -41,46 +41,53 @@ class Appraisal:
 
         self.used = not self.unused
         self._rounds = self._past("rounds") + self.used
-        self.worth = running_mean(self._past("worth"), shares, self._rounds * self.used)
+        count = self._rounds * self.used
+        self.worth = running_mean(self._past("worth"), shares, count)
         """Each trainer's part in the best mix, of late. The mean is 1."""
-        agreement = running_mean(self._past("agreement"), self._cosines, self._rounds * self.used)
-        self._agreement, self._novelty, self._due = agreement, *map(self._past, ("novelty", "due"))
+        agreement = running_mean(self._past("agreement"), self._cosines, count)
+        self._agreement, self._chance = agreement, chance(geometry)
+        self._novelty, self._overlap = self._past("novelty"), self._past("overlap")
 
-        harmful = -thresholds.HARMFUL - chance(geometry)
+        harmful = -thresholds.HARMFUL - self._chance
         self.useful: Mask = (self.worth >= thresholds.USEFUL_WORTH) & (self._cosines > harmful)
-        self.vouches: Mask = self.useful & (self._cosines > 0)
         self._usual = float(np.median(agreement[self.useful])) if self.useful.any() else 0.0
+        fair = (self.worth >= 1) | (agreement > thresholds.FAIR_AGREEMENT * self._usual)
+        self.vouches: Mask = self.useful & (self._cosines > 0) & fair
         behind = min(self._usual - thresholds.FAR_BEHIND, self._usual * thresholds.FAINT)
-        worthless = self.worth < thresholds.NO_WORTH
-        self.rejects: Mask = worthless & (
-            agreement < max(behind, -thresholds.USELESS) - chance(geometry)
-        )
+        useless = agreement < max(behind, -thresholds.USELESS) - self._chance
+        self.rejects: Mask = ~self.useful & useless
         """Whose updates are not worth buying, whatever the checks say."""
+        worthless = self.worth < thresholds.NO_WORTH
         of_late = worthless & (agreement < harmful / 3) & (self._cosines < 0)
         self.accuses: Mask = (self._cosines < harmful) | of_late
         """Against whom it speaks, now or of late. Being of no use is not enough."""
+        self._record = self._past("record") + self._cosines * max(self._usual, 0)
+        is_mild = self._cosines > harmful - self._usual / 2
+        self.excuses: Mask = is_mild & (self._record > thresholds.GOOD_RECORD)
+        """Who helped at first and now hinders a little, as a site with some wrong labels does."""
 
-    def find_redundant(self, in_group: Mask) -> Mask:
+    def find_redundant(self, in_group: Mask, overlap: Floats) -> Mask:
         """The members of groups that bring nothing of their own, such as a mean of other updates.
 
         An update's novelty is its agreement with the part of the reference that the best mix of
-        the other updates leaves. It is summed, so that rounds with a clear signal count most.
+        the other updates leaves. Like the record, it counts most in rounds with a clear signal.
         """
         if not (self.used and in_group.any()):
             return np.zeros_like(in_group)
         mix = best_mix(self._directions, self._cosines, ~self.on_probation & ~in_group)
         novelty = self._cosines - self._directions.products_with(mix)
-        self._novelty = self._novelty + novelty * in_group
-        self._due = self._due + thresholds.LEAST_NOVELTY * self._usual * in_group
-        behind: Mask = self._novelty < self._due
-        return in_group & mix.any() & (self.worth < 1) & behind
+        usual = max(self._usual, 0)
+        self._novelty += (novelty - thresholds.LEAST_NOVELTY * usual) * usual * in_group
+        self._overlap += (overlap - thresholds.OWN_OVERLAP - self._chance) * in_group
+        is_hollow: Mask = (self._novelty < 0) & (self._overlap < 0)
+        return in_group & mix.any() & (self.worth < 1) & is_hollow
 
-    def credits(self, in_group: Mask, convicted: Mask) -> list[Credit]:
-        convictions = self._past("convictions") + convicted
-        term = np.minimum(convictions * thresholds.PROBATION_ROUNDS, thresholds.LONGEST_PROBATION)
-        until = np.where(convicted, self._round + term, self._past("barred_until"))
-        means = (self.worth, self._agreement, self._rounds)
-        columns = (*means, self._novelty, self._due, in_group, convictions, until)
+    def credits(self, in_group: Mask, harmful: Mask) -> list[Credit]:
+        offences = self._past("offences") + harmful
+        term = np.minimum(offences * thresholds.PROBATION_ROUNDS, thresholds.LONGEST_PROBATION)
+        until = np.where(harmful, self._round + term, self._past("barred_until"))
+        means = (self.worth, self._agreement, self._rounds, self._record)
+        columns = (*means, self._novelty, self._overlap, in_group, offences, until)
         return [Credit(*row) for row in zip(*(each.tolist() for each in columns), strict=True)]
 
     def _past(self, field: str) -> NDArray[Any]:
