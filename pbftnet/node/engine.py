@@ -18,6 +18,7 @@ log = logging.getLogger("pbftnet.node")
 _INLINE_SYNC_BYTES = 64 * KIB
 _INLINE_SYNC_S = 0.004
 _UNSYNCED_BYTES = 4 * MIB
+_SHORTEST_TIMER_S = 0.001
 _REPLAY_TURN_S = 0.02
 _REPLAY_NEWS_S = 2.0
 
@@ -60,7 +61,7 @@ class Engine:
         self._timer: asyncio.TimerHandle | None = None
         self._typical_sync_s = 0.0
         self._flushed_at = 0.0
-        self._is_turn_due = self._is_clean = False
+        self._is_turn_due = self._is_alarm_set = self._is_clean = False
         self._failure: Exception | None = None
         self.is_running = False
 
@@ -107,6 +108,10 @@ class Engine:
             except Exception as error:
                 self.fail(error)
 
+    def _on_alarm(self) -> None:
+        self._is_alarm_set = False
+        self.wake()
+
     def _turn(self) -> None:
         self._is_turn_due = False
         if not self.is_running:
@@ -117,6 +122,9 @@ class Engine:
                 self._on_output(output := self.driver.take_output(time.monotonic()))
             if output.is_busy or (output.awaits_sync and self._syncing is None):
                 self.wake()
+            elif output.wake_in_s is not None and not self._is_alarm_set:
+                self._is_alarm_set = True
+                self._loop.call_later(max(output.wake_in_s, _SHORTEST_TIMER_S), self._on_alarm)
         except Exception as error:
             self.fail(error)
 

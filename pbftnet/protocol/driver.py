@@ -50,7 +50,7 @@ class Driver:
         self._signer = signer
         self._limits = limits
         self._stopwatch = stopwatch
-        self._wall_offset_s = self._ticked_at = self._proposed_at = 0.0
+        self._wall_offset_s = self._ticked_at = 0.0
         self._announced_at = self._swept_at = self._asked_at = 0.0
         self._rested_s = self._stalled_s = 0.0
         self._ticked_sequence = 0
@@ -168,7 +168,10 @@ class Driver:
         if replica.executor.name_of(caller[0]) is None:
             return USELESS_BYTES
         if isinstance(message, Bundle):
-            return callers.on_bundle(caller, message, replica.may_serve)
+            owed_bytes = callers.on_bundle(caller, message, replica.may_serve)
+            if consensus.ordering.primary == replica.id:
+                replica.mempool.verify_due(caller)
+            return owed_bytes
         if isinstance(message, m.Watch):
             callers.watches.on_watch(caller, message)
         elif isinstance(message, m.Fetch | m.FetchChunk):
@@ -201,8 +204,7 @@ class Driver:
             self._execute()
         if replica.needs_review:
             self._review(now)
-        if replica.mempool.has_due or self._is_tick_due:
-            self._propose(now)
+        wake_in_s = self._propose(now) if replica.mempool.has_due or self._is_tick_due else None
         has_more = (callers.reads.has_work or callers.watches.has_news) and self._serve_clients(now)
         while self._fetches:
             peer, fetch = self._fetches.popitem()
@@ -214,7 +216,7 @@ class Driver:
             )
 
         is_busy = has_more or outbox.can_release or applier.is_busy
-        return outbox.take(replica.backlog.executed, is_busy)
+        return outbox.take(replica.backlog.executed, is_busy, wake_in_s)
 
     def expects_much_from(self, peer: int) -> bool:
         """Only the primary, and a source that has been asked, have cause to send megabytes."""
@@ -356,28 +358,25 @@ class Driver:
             self._announced_view = view
             replica.callers.announce(replica.position)
 
-    def _propose(self, now: float) -> None:
-        replica, limits = self._replica, self._limits
+    def _propose(self, now: float) -> float | None:
+        """Returns how soon to try again, where it is letting a batch grow."""
+        replica = self._replica
         ordering, mempool = replica.consensus.ordering, replica.mempool
         while ordering.may_propose and replica.is_current:
-            is_level = ordering.in_flight == 0
-            is_for_tick = (
-                self._is_tick_due and replica.backlog.executed + 1 == ordering.next_sequence
-            )
-            # Beside a slot in flight, a small batch costs more than waiting to let it grow.
-            is_ripe = mempool.has_due and (
-                is_level
-                or now - self._proposed_at
-                >= max(replica.peers.round_trip_s / 4, limits.timeout_s / 25)
-                or mempool.due_bytes >= limits.batch_bytes // 16
-            )
-            if not (is_ripe or is_for_tick):
-                return
-            bundles = mempool.take_batch(ordering.next_sequence)
-            if bundles or is_for_tick:
-                self._proposed_at, self._is_tick_due = now, False
+            sequence = ordering.next_sequence
+            is_for_tick = self._is_tick_due and replica.backlog.executed + 1 == sequence
+            if not is_for_tick:
+                if not mempool.has_due:
+                    break
+                in_flight, round_trip_s = ordering.in_flight, replica.peers.round_trip_s
+                if (wait_s := replica.batching.wait_s(now, in_flight, round_trip_s)) > 0:
+                    return None if in_flight else wait_s
+            if (bundles := mempool.take_batch(sequence)) or is_for_tick:
+                self._is_tick_due = False
+                replica.batching.on_proposed(now)
                 timestamp_ms = int((now + self._wall_offset_s) * 1000)
                 ordering.propose(Batch(timestamp_ms, bundles, replica.executor.versions[-1]), now)
+        return None
 
     def _serve_clients(self, now: float) -> bool:
         """Returns whether there is more to do for them."""

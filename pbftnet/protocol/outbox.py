@@ -54,6 +54,8 @@ class Output(Struct, gc=False):
     awaits_sync: bool
     is_busy: bool
     """There is more to do without further input."""
+    wake_in_s: float | None
+    """There will be by then, which is before the next tick."""
 
 
 class Outbox:
@@ -77,12 +79,12 @@ class Outbox:
         """Let nothing at all leave until what has been persisted so far is on disk."""
         self._barrier = self._archive.appended
 
-    def take(self, executed: int, is_busy: bool) -> Output:
+    def take(self, executed: int, is_busy: bool, wake_in_s: float | None) -> Output:
         synced = self._archive.synced
         if synced < self._barrier:
-            return Output([], [], executed, True, is_busy)
+            return Output([], [], executed, True, is_busy, wake_in_s)
         awaits_sync = bool(self._held) and self._held[-1][0] > synced
-        output = Output(self.messages, self.news, executed, awaits_sync, is_busy)
+        output = Output(self.messages, self.news, executed, awaits_sync, is_busy, wake_in_s)
         self.messages, self.news = [], []
         return output
 

@@ -6,6 +6,7 @@ from operator import is_not
 from pbftnet.errors import ProtocolError
 from pbftnet.protocol.applying.applier import Applier
 from pbftnet.protocol.consensus.backlog import Backlog
+from pbftnet.protocol.consensus.batching import Batching
 from pbftnet.protocol.consensus.catch_up import CatchUp
 from pbftnet.protocol.consensus.consensus import Consensus
 from pbftnet.protocol.consensus.divergence import Divergence
@@ -65,6 +66,7 @@ class Replica:
         self.executor = executor = Executor(app, self.origin, signer, limits, self._on_exception)
         self.backlog = backlog = Backlog(archive, limits)
         self.mempool = Mempool(origin.committee.id, signer, executor, limits, outbox)
+        self.batching = Batching(self.mempool, limits)
         self.peers = Peers(id, limits)
         self.equivocations = Equivocations(outbox)
         self.divergence = Divergence(id, self.origin.committee, archive, limits)
@@ -173,6 +175,7 @@ class Replica:
         certificate, consensus = effects.decided.certificate, self.consensus
         sequence = certificate.sequence
         self.mempool.on_executed(sequence, effects.taken)
+        self.batching.on_executed(len({bundle.client for bundle in effects.taken}))
         self.callers.watches.on_executed(effects.decided, effects.output_bytes)
         if slot := consensus.ordering.slots.get(sequence):
             self.outbox.news.append(Ran(slot.seen_at))

@@ -232,8 +232,9 @@ class SimulatedNode:
                 self.sync_s * (0.5 + self._world.random.random()),
             )
             self._world.after(delay, self.run, self.life, self._finish_sync)
-        if output.is_busy:
-            self._world.after(0.001, self.run, self.life, lambda: None)
+        if output.is_busy or output.wake_in_s:
+            delay_s = 0.001 if output.is_busy else max(output.wake_in_s or 0, 0.001)
+            self._world.after(delay_s, self.run, self.life, lambda: None)
         if self.behaviour is not None:
             for to, message, delay_s in self.behaviour.filter(
                 self.insider, output.messages, self.now

@@ -70,6 +70,10 @@ class Mempool:
         return bool(self._turns)
 
     @property
+    def due_keys(self) -> int:
+        return len(self._turns)
+
+    @property
     def due_bytes(self) -> int:
         return sum(
             [share.due_bytes for share in self._turns.values() if not self._is_greedy(share)]
@@ -153,6 +157,11 @@ class Mempool:
                 ):
                     break
         return tuple(bundles)
+
+    def verify_due(self, caller: Caller) -> None:
+        """As it arrives, while the rest of its batch is still on the way."""
+        if (share := self._shares.get(caller[0])) and (waiting := share.due.get(caller)):
+            self._verify(waiting)
 
     def due_sessions(self) -> Iterator[tuple[bytes, list[Caller]]]:
         """For each client key, its sessions that have a bundle to run next."""
