@@ -1,4 +1,4 @@
-"""Every bound and pace of the protocol. docs/guarantees.md explains them to users."""
+"""Every bound and pace of the protocol. docs/reference/guarantees.md explains them to users."""
 
 from dataclasses import dataclass
 

@@ -12,7 +12,7 @@ from pbftnet_chain.task_settings import MAX_EXTRA_BYTES
 from tests.chain.world import TERMS, make_members, open_world, refused
 from tests.contracts.gas import measure
 
-DOCS = Path(__file__).parents[2] / "docs" / "contracts.md"
+DOCS = Path(__file__).parents[2] / "docs/reference/contracts.md"
 TRANSACTION_GAS_CAP = 2**24
 """EIP-7825, which is less than any block holds."""
 

@@ -8,7 +8,7 @@ import pytest
 from pbftnet.admin.bootstrap import free_addresses
 from pbftnet.local.supervisor import Supervisor
 
-PAGE = Path(__file__).parents[2] / "docs" / "tutorial-committee.md"
+PAGE = Path(__file__).parents[2] / "docs/tutorials/tutorial-committee.md"
 
 
 def blocks(language):

@@ -70,4 +70,6 @@ def test_the_reference_names_every_command():
 
 def test_the_reference_is_current_and_so_every_export_has_a_docstring():
     maker = runpy.run_path(next((ROOT / "docs").rglob("make_api.py")))
-    assert maker["reference"]() == maker["PAGE"].read_text(), "run python docs/make_api.py"
+    assert maker["reference"]() == maker["PAGE"].read_text(), (
+        "run python docs/reference/make_api.py"
+    )

@@ -1,4 +1,4 @@
-"""The examples of docs/models.md, and weights in awkward forms, through a chain and a committee."""
+"""The examples of docs/how-to/models.md, and weights in awkward forms, through a chain and a committee."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""docs/tutorial-learning.md, and with it examples/learning."""
+"""docs/tutorials/tutorial-learning.md, and with it examples/learning."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from pbftnet.local.supervisor import Supervisor
 
 REPOSITORY = Path(__file__).parents[2]
 EXAMPLES = REPOSITORY / "examples" / "learning"
-PAGE = (REPOSITORY / "docs" / "tutorial-learning.md").read_text()
+PAGE = (REPOSITORY / "docs/tutorials/tutorial-learning.md").read_text()
 
 
 def blocks(language):

@@ -1,4 +1,4 @@
-"""One scenario for each rule of docs/protocol.md that no known fault already covers."""
+"""One scenario for each rule of docs/explanation/protocol.md that no known fault already covers."""
 
 from itertools import pairwise
 from random import Random

@@ -1,4 +1,4 @@
-"""The Markdown tables of docs/experiments.md.
+"""The Markdown tables of docs/reference/experiments.md.
 
 python -m pbftnet_bench.experiments.grid FASHION_MNIST [--table NAME]
 """

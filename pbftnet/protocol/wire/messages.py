@@ -1,4 +1,4 @@
-"""Everything that crosses the wire. docs/formats.md specifies it."""
+"""Everything that crosses the wire. docs/reference/formats.md specifies it."""
 
 from collections.abc import Callable
 from enum import IntEnum

@@ -1,6 +1,6 @@
 """The robust rule's checks. Each gives a reason for every update that it doubts, by its index.
 
-docs/scoring.md has the reasoning.
+docs/explanation/scoring.md has the reasoning.
 """
 
 from copy import replace

@@ -1,4 +1,4 @@
-"""Makes the library's reference from its docstrings: `python docs/make_api.py` rewrites api.md."""
+"""Makes the library's reference from its docstrings: `python docs/reference/make_api.py` rewrites api.md."""
 
 import ast
 import importlib
@@ -16,7 +16,7 @@ import pbftnet
 PAGE = Path(__file__).with_name("api.md")
 HEAD = """# Library reference
 
-Every name that `pbftnet` exports. [The guide](library.md) shows how they work together.
+Every name that `pbftnet` exports. [The guide](../how-to/library.md) shows how they work together.
 This page is made from the docstrings, by `make_api.py`.
 """
 SECTIONS = {
