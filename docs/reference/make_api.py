@@ -1,4 +1,4 @@
-"""Makes the library's reference from its docstrings: `python docs/reference/make_api.py` rewrites api.md."""
+"""Run this to rewrite api.md, the library's reference, from its docstrings."""
 
 import ast
 import importlib

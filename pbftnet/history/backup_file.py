@@ -1,6 +1,7 @@
 """A backup: a first line, then records, then the BLAKE3 digest of all that.
 
-A record is a byte for its kind, four for its length, and its content. docs/how-to/backups.md lists them.
+A record is a byte for its kind, four for its length, and its content.
+docs/how-to/backups.md lists them.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The examples of docs/how-to/models.md, and weights in awkward forms, through a chain and a committee."""
+"""The examples of docs/how-to/models.md, and weights in awkward forms, through real tasks."""
 
 import asyncio
 import os
