@@ -173,7 +173,7 @@ TARGETS = [
     _share("Throughput in that minute, against none faulty", "stingy-minute", 70, "minute"),
     Target("View changes in a minute at full load", "minute", "view_changes", "", most=0),
     Target("Node start-up", "peak", "startup_s", " s", most=1.5),
-    Target("Memory of an idle node", "peak", "idle_rss_mb", " MB", most=120),
+    Target("Memory of an idle node", "peak", "idle_rss_mb", " MB", most=70),
     Target("Memory at peak, over that minute", "minute", "peak_rss_mb", " MB", most=400),
 ]
 
