@@ -35,7 +35,7 @@ lock: | $(UV)
 # Flower holds four of our libraries back, so its tests have a resolution of their own.
 .venv-flower/installed: pyproject.toml requirements/flower.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-flower
-	$(UV) pip install --python .venv-flower --constraint requirements/flower.txt \
+	$(UV) pip install --python .venv-flower --constraint requirements/flower.txt --compile-bytecode \
 	  --editable ".[learner]" --group flower
 	@touch $@
 

@@ -141,12 +141,14 @@ class Streams:
         def handle(data: bytes, now: float) -> None:
             if self._shares.peers.defers(stream, data):
                 return
-            owed_bytes = 0
+            owed_bytes, message = 0, None
             try:
                 try:
                     message = m.decode_peer_message(data)
                 finally:
-                    if len(data) > MIB and not driver.expects_much_from(id):
+                    # A backup must forward a client's bundle, however large.
+                    is_bulk = len(data) > MIB and not isinstance(message, m.Forward)
+                    if is_bulk and not driver.expects_much_from(id):
                         owed_bytes = Shares.for_unasked(now)
                 if self.peers.get(id) is not stream:
                     self._on_hello(id, stream, message)

@@ -56,7 +56,7 @@ class Driver:
         self._ticked_sequence = 0
         self._announced_view = (0, 0)
         self._fetches: dict[int, m.Fetch | m.FetchChunk] = {}
-        self._needs_poll = self._is_tick_due = False
+        self._needs_poll = self._is_tick_due = self._has_proposed = False
 
     # Starting and stopping
 
@@ -204,7 +204,8 @@ class Driver:
             self._execute()
         if replica.needs_review:
             self._review(now)
-        wake_in_s = self._propose(now) if replica.mempool.has_due or self._is_tick_due else None
+        has_work = replica.mempool.has_due or self._is_tick_due or not self._has_proposed
+        wake_in_s = self._propose(now) if has_work else None
         has_more = (callers.reads.has_work or callers.watches.has_news) and self._serve_clients(now)
         while self._fetches:
             peer, fetch = self._fetches.popitem()
@@ -364,19 +365,26 @@ class Driver:
         ordering, mempool = replica.consensus.ordering, replica.mempool
         while ordering.may_propose and replica.is_current:
             sequence = ordering.next_sequence
-            is_for_tick = self._is_tick_due and replica.backlog.executed + 1 == sequence
-            if not is_for_tick:
+            is_next = replica.backlog.executed + 1 == sequence
+            may_be_empty = is_next and (self._is_tick_due or self._may_have_stranded_a_backup)
+            if not may_be_empty:
                 if not mempool.has_due:
                     break
                 in_flight, round_trip_s = ordering.in_flight, replica.peers.round_trip_s
                 if (wait_s := replica.batching.wait_s(now, in_flight, round_trip_s)) > 0:
                     return None if in_flight else wait_s
-            if (bundles := mempool.take_batch(sequence)) or is_for_tick:
-                self._is_tick_due = False
+            if (bundles := mempool.take_batch(sequence)) or may_be_empty:
+                self._is_tick_due, self._has_proposed = False, True
                 replica.batching.on_proposed(now)
                 timestamp_ms = int((now + self._wall_offset_s) * 1000)
                 ordering.propose(Batch(timestamp_ms, bundles, replica.executor.versions[-1]), now)
         return None
+
+    @property
+    def _may_have_stranded_a_backup(self) -> bool:
+        """With a batch that it sent ahead, and then forgot in a crash."""
+        members = self._replica.peers.members.values()
+        return not self._has_proposed and any(p.status and p.status.suspects for p in members)
 
     def _serve_clients(self, now: float) -> bool:
         """Returns whether there is more to do for them."""

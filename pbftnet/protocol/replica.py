@@ -175,7 +175,7 @@ class Replica:
         certificate, consensus = effects.decided.certificate, self.consensus
         sequence = certificate.sequence
         self.mempool.on_executed(sequence, effects.taken)
-        self.batching.on_executed(len({bundle.client for bundle in effects.taken}))
+        self.batching.on_executed({bundle.client for bundle in effects.taken})
         self.callers.watches.on_executed(effects.decided, effects.output_bytes)
         if slot := consensus.ordering.slots.get(sequence):
             self.outbox.news.append(Ran(slot.seen_at))

@@ -135,13 +135,14 @@ class Store:
         self._index(record, entry, self._log.append(entry), self._segments[self._log.starts[-1]])
         self.appended += 1
 
-    def write_through(self) -> None:
+    def write_through(self) -> bool:
         log = self._log
         # A segment must not exist before the whole of the one before it is on disk.
         if log.unwritten_bytes and log.synced >= log.starts[-1]:
             self._has_new_names = self._has_new_names or log.segment_bytes == 0
             self._unsynced_log_bytes += log.unwritten_bytes
             log.write()
+        return not log.unwritten_bytes
 
     def has_batch(self, sequence: int, digest: bytes) -> bool:
         return (sequence, digest) in self._batches

@@ -1,10 +1,13 @@
 """Slots that every member's prepare decides, and replies and reads that the primary relays."""
 
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
+from pbftnet.protocol.consensus.batching import Batching
 from pbftnet.protocol.consensus.view_change import plan_view
+from pbftnet.protocol.limits import Limits
 from pbftnet.protocol.wire import messages as m
 from pbftnet.protocol.wire.certificates import Certificate, Kind
 from pbftnet.simulation import Simulation
@@ -156,6 +159,34 @@ def test_a_primary_that_forgets_what_it_sent_ahead_contradicts_no_vote():
     cluster.run_until_quiet()
     assert sorted(cluster[3].executed[20:]) == ["a", "b"]
     assert not any(node.status.evidence for node in cluster.nodes.values())
+
+
+def test_a_forgotten_batch_strands_no_backup_of_an_idle_committee():
+    cluster = Simulation(early_batch_bytes=2000)
+    commit(cluster, *range(20))
+    cluster[0].sync_s = 10
+    prepares = record(cluster, m.Prepare)
+    cluster.network.drop(m.Proposal, to={2, 3})
+    cluster.submit("a")
+    cluster.run_until(lambda: prepares)
+    cluster.network.isolate("alice")
+    cluster[0].disk.crash(Random(2))
+    for node in cluster.nodes.values():
+        node.crash(loses_power=False)
+    cluster[0].sync_s = 0.0005
+    for node in cluster.nodes.values():
+        node.start()
+    cluster.run_for(10)
+    assert [node.status.problems for node in cluster.nodes.values()] == [()] * 4
+
+
+def test_a_lone_caller_never_waits_for_a_batch_to_fill():
+    mempool = SimpleNamespace(due_keys={b"alice"}, due_bytes=100)
+    batching = Batching(mempool, Limits())
+    batching.on_executed({b"alice"})
+    assert batching.wait_s(1.0, in_flight=0, round_trip_s=0.001) == 0
+    batching.on_executed({b"alice", b"bob"})
+    assert batching.wait_s(1.0, in_flight=0, round_trip_s=0.001) == pytest.approx(0.002)
 
 
 def test_a_primary_cannot_keep_a_refusal_from_its_client():

@@ -48,6 +48,18 @@ def test_room_made_ahead_of_small_entries_is_never_taken_for_entries(tmp_path, c
     assert not caplog.records
 
 
+def test_the_store_says_when_it_cannot_write_ahead_of_a_sync(tmp_path):
+    with opened(tmp_path, segment_bytes=1) as (store, _):
+        store.append(*promises(1))
+        assert store.write_through()
+        closing_the_segment = store.flush()
+        store.append(*promises(2))
+        assert not store.write_through()
+        closing_the_segment.run()
+        store.on_synced(closing_the_segment)
+        assert store.write_through()
+
+
 def test_a_crash_drops_only_the_unsynced_write_and_the_log_says_how_much(tmp_path, caplog):
     path = tmp_path / segment_name(0)
     with opened(tmp_path) as (store, _):

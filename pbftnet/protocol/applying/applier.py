@@ -52,6 +52,7 @@ class Applier:
         self._backlog = backlog
         self._archive = archive
         self._limits = limits
+        self._outbox = outbox
         self._divergence = divergence
         self._stopwatch = stopwatch
         self._on_executed = on_executed
@@ -101,7 +102,9 @@ class Applier:
             # Half a batch may have run. Even after Ctrl-C, that must not be saved or served.
             self._executor.is_restored = False
             raise
-        self._archive.write_through()
+        if not self._archive.write_through() and work:
+            # No reply may leave before a restart could compare it.
+            self._outbox.hold_everything()
         return work
 
     def use_spare_time(self) -> None:

@@ -1,5 +1,7 @@
 """When a primary proposes. A slot costs as much as a dozen bundles, so it pays to fill one."""
 
+from collections.abc import Set
+
 from pbftnet.protocol.consensus.mempool import Mempool
 from pbftnet.protocol.limits import Limits
 
@@ -15,9 +17,9 @@ class Batching:
         self._crowd = 0
         self._waiting_since: float | None = None
 
-    def on_executed(self, bundles: int) -> None:
+    def on_executed(self, keys: Set[bytes]) -> None:
         """Callers who make one call at a time come straight back."""
-        self._crowd = min(bundles + self._mempool.due_keys, _ENOUGH_BUNDLES)
+        self._crowd = min(len(keys | self._mempool.due_keys), _ENOUGH_BUNDLES)
 
     def on_proposed(self, now: float) -> None:
         self._proposed_at, self._waiting_since = now, None
@@ -25,11 +27,12 @@ class Batching:
     def wait_s(self, now: float, in_flight: int, round_trip_s: float) -> float:
         """How much longer to let the next batch grow."""
         limits, mempool = self._limits, self._mempool
-        if mempool.due_keys >= _ENOUGH_BUNDLES or mempool.due_bytes >= limits.batch_bytes // 16:
+        waiting = len(mempool.due_keys)
+        if waiting >= _ENOUGH_BUNDLES or mempool.due_bytes >= limits.batch_bytes // 16:
             return 0.0
         if in_flight:
             return self._proposed_at + max(round_trip_s / 4, limits.timeout_s / 25) - now
-        if mempool.due_keys >= self._crowd:
+        if waiting >= self._crowd:
             return 0.0
         if self._waiting_since is None:
             self._waiting_since = now

@@ -1,6 +1,6 @@
 """Bundles that wait to be executed: what a primary batches, and what a backup watches over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 from pbftnet.errors import ProtocolError
@@ -70,8 +70,8 @@ class Mempool:
         return bool(self._turns)
 
     @property
-    def due_keys(self) -> int:
-        return len(self._turns)
+    def due_keys(self) -> Set[bytes]:
+        return self._turns.keys()
 
     @property
     def due_bytes(self) -> int:

@@ -153,8 +153,8 @@ class Archive(Protocol):
 
     def append(self, record: LogRecord) -> None: ...
 
-    def write_through(self) -> None:
-        """Let what was appended outlive this process, though not yet a power cut."""
+    def write_through(self) -> bool:
+        """Let what was appended outlive this process. False if only the next sync can."""
 
     def has_batch(self, sequence: int, digest: bytes) -> bool: ...
 
