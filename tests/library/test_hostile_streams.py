@@ -13,6 +13,7 @@ from pbftnet.node.preflight import load_node_key
 from pbftnet.p2p import Host
 from pbftnet.p2p.redial import Links
 from pbftnet.protocol.wire import messages as m
+from pbftnet.protocol.wire.bundles import Bundle, Mode
 from pbftnet.protocol.wire.certificates import Certificate, Kind, Notary
 from pbftnet.protocol.wire.committee import Member
 from pbftnet.protocol.wire.encoding import encode
@@ -48,6 +49,24 @@ async def test_a_stranger_that_proves_itself_a_member_is_then_spoken_to(monkeypa
         await until(lambda: heard)
         assert isinstance(m.decode_peer_message(heard[0]), m.Hello)
         assert list(cluster.nodes[0].committee.by_id) == [0, 4]
+
+
+async def test_a_backup_is_charged_for_megabytes_unless_it_forwards_them(monkeypatch):
+    charged, body = [], bytes(2 << 20)
+    monkeypatch.setattr(
+        shares.Shares, "for_unasked", staticmethod(lambda _: charged.append(1) or 0)
+    )
+    bundle = Bundle(bytes(32), bytes(16), 0, 1, 0, 0, Mode.QUERY, {}, None, body)
+    async with pbftnet.LocalCluster(Counter) as cluster:
+        await cluster.client.submit(1)
+        await until(lambda: 0 in cluster.nodes[1]._streams.peers)
+        to_primary, real = cluster.nodes[1]._streams.peers[0], m.decode_peer_message
+        sizes = []
+        monkeypatch.setattr(m, "decode_peer_message", lambda d: sizes.append(len(d)) or real(d))
+        to_primary.send(encode(m.Forward(bundle)))
+        to_primary.send(body)
+        await until(lambda: len(body) in sizes)
+        assert len(charged) == 1
 
 
 @pytest.fixture
